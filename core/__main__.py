@@ -1,0 +1,5 @@
+"""python -m armpipe"""
+
+from .cli import main
+
+main()

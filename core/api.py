@@ -1,0 +1,49 @@
+"""All that a plugin may import."""
+
+from .errors import ArmpipeError, Declined
+from .hookspecs import hookimpl
+from .ir.dtypes import Array, DType
+from .ir.graph import Node
+from .records import ANY_TYPE, FLOATS, INTEGERS, Rewrite, SupportCheck, Visitor
+from .targets import ETHOS_U, FLOAT, QUANTISED, TOSA_0_80, TOSA_1_0, U55, U65, U85, VGF
+from .tosa.builder import Builder, Operand, pairs
+
+__all__ = [
+    "ANY_TYPE",
+    "ETHOS_U",
+    "FLOAT",
+    "FLOATS",
+    "INTEGERS",
+    "QUANTISED",
+    "TOSA_0_80",
+    "TOSA_1_0",
+    "U55",
+    "U65",
+    "U85",
+    "VGF",
+    "ArmpipeError",
+    "Array",
+    "Builder",
+    "DType",
+    "Declined",
+    "Node",
+    "Operand",
+    "Rewrite",
+    "SupportCheck",
+    "Visitor",
+    "aten",
+    "hookimpl",
+    "pairs",
+    "per_axis",
+]
+
+
+def aten(names: str) -> list[str]:
+    """aten("view reshape") is ["aten.view", "aten.reshape"]."""
+    return [f"aten.{name}" for name in names.split()]
+
+
+def per_axis(sizes: int | list[int], axes: int) -> list[int]:
+    """A kernel, stride or padding with one entry an axis. PyTorch lets one number stand for all."""
+    listed = [sizes] if isinstance(sizes, int) else list(sizes)
+    return listed * axes if len(listed) == 1 else listed

@@ -1,0 +1,1 @@
+"""The tools that take our TOSA further."""

@@ -1,0 +1,1 @@
+"""What a compile leaves behind, and how it is stored and run."""

@@ -1,0 +1,181 @@
+"""Putting compiled partitions and CPU work together as a build."""
+
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from importlib.metadata import version
+from typing import Any
+
+from ..backend.artefact import Artefact
+from ..frontend.program import Program
+from ..frontend.samples import npz_bytes, stored_as
+from ..ir.dtypes import Array, DType
+from ..ir.graph import PICK, Graph, Node, Origin, runs_on_cpu
+from ..quantise.grids import Grid
+from ..quantise.integers import Quantised
+from ..targets import Target
+from ..tosa.operators import features_needed
+from . import cpu
+from .folder import FORMAT
+from .layers import layer_table
+from .ports import Port
+from .result import Build
+from .runner import CONSTANTS
+
+
+@dataclass
+class Partition:
+    part: Graph  # Its place in the model's graph.
+    quantised: Quantised
+    artefact: Artefact
+
+
+class Names:
+    """One name for each tensor that enters or leaves a step, and its type in PyTorch."""
+
+    def __init__(self, program: Program, graph: Graph) -> None:
+        self._taken: set[str] = set()
+        self.inputs = [self.fresh(name) for name in (*program.input_names, *program.state)]
+        self.outputs = [
+            self.fresh(name) for name in (*program.output_names, *(f"{name}_next" for name in program.state))
+        ]
+        ends = list(zip((*graph.outputs[::-1], *graph.inputs), (*self.outputs[::-1], *self.inputs), strict=True))
+        self._names = dict(ends)
+        self._graph = graph
+        sources = (*program.graph.inputs, *program.graph.outputs)
+        self.model_types = {name: node.dtype for name, node in zip((*self.inputs, *self.outputs), sources, strict=True)}
+
+    def fresh(self, wish: str) -> str:
+        """An identifier, since the name goes into Vela's tables and into source code."""
+        name = base = re.sub(r"\W", "_", wish, flags=re.ASCII)
+        count = 1
+        while name in self._taken:
+            count += 1
+            name = f"{base}_{count}"
+        self._taken.add(name)
+        return name
+
+    def __getitem__(self, node: Node) -> str:
+        if node not in self._names:
+            self._names[node] = self.fresh(node.origin.name)
+        return self._names[node]
+
+    def of_ports(self, part: Graph) -> tuple[list[str], list[str]]:
+        if part is self._graph:
+            return self.inputs, self.outputs
+        return [self[node] for node in part.inputs], [self[node] for node in part.outputs]
+
+
+@dataclass
+class _Contents:
+    names: Names
+    files: dict[str, bytes] = field(default_factory=dict)
+    constants: dict[str, Array] = field(default_factory=dict)
+    ports: dict[str, Port] = field(default_factory=dict)
+    steps: list[dict[str, Any]] = field(default_factory=list)
+    partitions: list[dict[str, Any]] = field(default_factory=list)
+
+    def value(self, node: Node) -> str:
+        if node.is_constant:
+            self.constants[self.names[node]] = node.value.astype(stored_as(node.dtype))
+        return self.names[node]
+
+    def add_cpu_call(self, node: Node, users: Sequence[Node]) -> None:
+        picked = {user.attrs["index"]: self.names[user] for user in users if user.op == PICK}
+        outputs = (
+            [picked.get(i) for i in range(node.attrs["results"])] if "results" in node.attrs else [self.names[node]]
+        )
+        self.steps.append(cpu.describe(node) | {"inputs": list(map(self.value, node.inputs)), "outputs": outputs})
+
+    def add_partition(self, partition: Partition) -> None:
+        index, artefact, part = len(self.partitions), partition.artefact, partition.part
+        names = self.names.of_ports(part)
+        inputs = self._ports(names[0], part.inputs, artefact.graph.inputs, partition.quantised.input_grids)
+        outputs = self._ports(names[1], part.outputs, artefact.graph.outputs, partition.quantised.output_grids)
+        entry: dict[str, Any] = {"vela_flags": [], "inputs": inputs, "outputs": outputs}
+        for key, (suffix, content) in artefact.files.items():
+            entry[key] = f"partition{index}{suffix}"
+            self.files[entry[key]] = content
+        if stream := artefact.stream:
+            entry |= {"vela_flags": list(stream.flags)} | {key: getattr(stream, key) for key in _COSTS}
+        self.partitions.append(entry)
+        self.steps.append({"partition": index, "inputs": names[0], "outputs": names[1]})
+
+    def _ports(
+        self, names: list[str], real: list[Node], written: list[Node], grids: list[Grid | None]
+    ) -> list[dict[str, Any]]:
+        entries = []
+        for name, before, after, grid in zip(names, real, written, grids, strict=True):
+            scale, zero_point = (grid.scale, grid.zero_point) if grid else (None, None)
+            port = Port(
+                name, after.shape, after.dtype, scale, zero_point, self.names.model_types.get(name, before.dtype)
+            )
+            self.ports.setdefault(name, port)
+            entries.append(port.to_json())
+        return entries
+
+    def model_port(self, name: str, node: Node, value: str) -> dict[str, Any]:
+        """A port of the model: that of the partition which has the tensor, or as it is if only the CPU does."""
+        dtype = self.names.model_types[name]
+        plain = Port(name, node.shape, DType.INT32 if dtype is DType.INT64 else dtype, None, None, dtype)
+        return self.ports.get(value, plain).to_json() | {"name": name, "model_dtype": str(dtype)}
+
+
+_COSTS = ("cycles", "ram_bytes", "flash_bytes")
+
+
+def assemble(
+    program: Program,
+    graph: Graph,
+    names: Names,
+    steps: Sequence[Partition | Node],
+    target: Target,
+    reasons: Mapping[Origin, str],
+) -> Build:
+    contents, users = _Contents(names), graph.users()
+    partitions = [step for step in steps if isinstance(step, Partition)]
+    on_cpu = [node.origin for node in graph.nodes() if runs_on_cpu(node) and node.op != PICK]
+    for step in steps:
+        if isinstance(step, Partition):
+            contents.add_partition(step)
+        elif step.op != PICK:
+            contents.add_cpu_call(step, users[step])
+    results = list(map(contents.value, graph.outputs)) if on_cpu else names.outputs
+    inputs = list(map(contents.model_port, names.inputs, graph.inputs, names.inputs))
+    outputs = list(map(contents.model_port, names.outputs, graph.outputs, results))
+    state = inputs[len(program.input_names) :]
+    for port, first in zip(state, program.state.values(), strict=True):
+        contents.constants[port["name"]] = first.astype(stored_as(DType(port["model_dtype"])))
+    if contents.constants:
+        contents.files[CONSTANTS] = npz_bytes(contents.constants)
+    written = [node for partition in partitions for node in partition.artefact.graph.nodes()]
+    needs = {feature for node in written for feature in features_needed(node)}
+    needs = needs if needs & {"INT", "FP"} else needs | {"INT" if target.quantised else "FP"}
+    operators = sum(runs_on_cpu(node) and node.op != PICK for node in program.graph.nodes())
+    report = {
+        "format": FORMAT,
+        "target": target.name,
+        "quantised": target.quantised,
+        "versions": {name: version(name) for name in ("armpipe", "torch", "tosa-tools", "ethos-u-vela")},
+        "profiles": sorted(filter(str.isupper, needs)),
+        "extensions": sorted(filter(str.islower, needs)),
+        "inputs": inputs[: len(program.input_names)],
+        "outputs": outputs[: len(program.output_names)],
+        "state": state,
+        "partitions": contents.partitions,
+        "steps": contents.steps,
+        "results": results,
+        "operators": operators,
+        "cpu_ops": dict(Counter(origin.op for origin in on_cpu)),
+        "cpu_layers": [
+            {"layer": origin.layer, "op": origin.op, "source": origin.source, "reason": reasons[origin]}
+            for origin in on_cpu
+        ],
+        "layers": layer_table([(partition.artefact, partition.quantised.noise) for partition in partitions]),
+        "notices": list(program.notices),
+    }
+    if target.is_npu:
+        report |= {key: sum(entry[key] for entry in contents.partitions) for key in _COSTS}
+        report["ram_bytes"] = max((entry["ram_bytes"] for entry in contents.partitions), default=0)
+    return Build(report, contents.files)

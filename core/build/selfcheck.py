@@ -1,0 +1,68 @@
+"""Measuring a build against the float model."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from ..frontend.program import Program
+from ..frontend.samples import Samples
+from ..ir.dtypes import Array, DType
+from ..ir.graph import Graph
+from ..tosa.evaluate import to_numpy, to_torch
+from ..tosa.interpret import interpret
+from . import runner
+from .result import Build
+
+EXACT_DB = 150.0
+_ELEMENTS = 1 << 24  # Of all tensors over all checked samples, which keeps the check to about a second.
+_MOST_SAMPLES = 16
+
+
+def sqnr(expected: Array, actual: Array) -> float:
+    """Signal to quantisation noise, in dB. Values that are equally infinite or undefined on both sides agree."""
+    want, got = expected.astype(np.float64), actual.astype(np.float64)
+    agree = (want == got) | (np.isnan(want) & np.isnan(got))
+    with np.errstate(all="ignore"):
+        noise = float(np.square(want - got)[~agree].sum())
+        signal = float(np.square(want[np.isfinite(want)]).sum())
+    if not noise:
+        return EXACT_DB
+    return min(10 * math.log10(signal / noise), EXACT_DB) if signal and math.isfinite(noise) else -EXACT_DB
+
+
+@torch.no_grad()
+def run_float(program: Program, samples: Samples) -> tuple[Samples, Samples]:
+    """PyTorch's own outputs for each sample in turn, and the state that each began with."""
+    state = [to_torch(first)[None] for first in program.state.values()]
+    count, rows = len(program.output_names), []
+    for index in range(len(samples[0]) if samples else 1):
+        results = interpret(program.graph, [*(to_torch(column[index : index + 1]) for column in samples), *state])
+        rows.append([*results[:count], *state])
+        state = results[count:]
+    columns = [to_numpy(torch.cat(column)) for column in zip(*rows, strict=True)]
+    return columns[:count], columns[count:]
+
+
+@torch.no_grad()
+def run_graphs(build: Build, graphs: Sequence[Graph], samples: Samples) -> Samples:
+    """The build's outputs, with its partitions evaluated in torch: on integers the same bits, and far sooner."""
+
+    def execute(index: int, inputs: list[Array]) -> list[Array]:
+        return [to_numpy(value[0]) for value in interpret(graphs[index], [to_torch(x)[None] for x in inputs])]
+
+    return runner.run(build.report, build.files, samples, execute)
+
+
+def few_of(samples: Samples, program: Program) -> Samples:
+    work = sum(node.size for node in program.graph.nodes() if not node.is_constant and node.dtype is not DType.BOOL)
+    count = int(np.clip(_ELEMENTS // max(work, 1), 2, _MOST_SAMPLES))
+    step = 1 if program.state or not samples else max(len(samples[0]) // count, 1) | 1
+    return [column[::step][:count] for column in samples]
+
+
+def check(build: Build, graphs: Sequence[Graph], program: Program, samples: Samples) -> list[float]:
+    """The SQNR of each output."""
+    expected, actual = run_float(program, samples)[0], run_graphs(build, graphs, samples)
+    return [round(sqnr(want, got), 1) for want, got in zip(expected, actual, strict=True)]

@@ -1,0 +1,31 @@
+"""A build in a few lines."""
+
+from collections.abc import Mapping
+from typing import Any
+
+
+def size(count: int) -> str:
+    return f"{count / 2**20:.2f} MiB" if count >= 2**20 else f"{count / 2**10:.1f} KiB"
+
+
+def summary(report: Mapping[str, Any]) -> str:
+    placed = report["operators"] - len(report["cpu_layers"])
+    parts = len(report["partitions"])
+    lines = [
+        f"{report['target']}: {placed} of {report['operators']} operators, in {parts} partition{'s' * (parts != 1)}"
+    ]
+    for layer in report["cpu_layers"]:
+        where = ", ".join(filter(None, (layer["op"], layer["source"])))
+        lines.append(f"  on the CPU  {layer['layer']} ({where}): {layer['reason']}")
+    if "cycles" in report:
+        lines.append(f"  cycles      {report['cycles']:,} (Vela's estimate)")
+        lines.append(f"  memory      {size(report['ram_bytes'])} RAM, {size(report['flash_bytes'])} flash")
+    if accuracy := report["accuracy"]:
+        data = "random" if accuracy["random_data"] else "calibration"
+        lines.append(
+            f"  error       {accuracy['sqnr_db']} dB SQNR against the float model, on {accuracy['samples']} {data} samples"
+        )
+    else:
+        lines.append("  error       not measured; give --calibration to have the result checked")
+    lines.append(f"  time        {report['seconds']['total']:.1f} s")
+    return "\n".join(lines)

@@ -1,0 +1,40 @@
+"""What the installed plugins say of each operator, without importing torch."""
+
+from typing import Any
+
+from . import targets
+from .ir.dtypes import DType
+from .records import Rewrite, SupportCheck, Visitor
+from .registry import Registry, packet
+from .targets import Target
+
+_USUAL_TARGETS = ("ethos-u55-128", "ethos-u65-256", "ethos-u85-256", "TOSA-1.0+INT", "TOSA-1.0+FP")
+
+
+def operators(registry: Registry, target: Target | None = None) -> list[dict[str, Any]]:
+    """One entry for each PyTorch operator, with its types and limits on one target or on the usual ones."""
+    entries: dict[str, dict[str, Any]] = {}
+    for chosen in [target] if target else map(targets.parse, _USUAL_TARGETS):
+        checks = registry.of_kind(SupportCheck, chosen)
+        for record in (*registry.of_kind(Visitor, chosen), *registry.of_kind(Rewrite, chosen)):
+            for op in (op for op in record.ops if not op.startswith("tosa.")):
+                owner = registry.owner(record)
+                entry = entries.setdefault(packet(op), {"op": packet(op), "plugin": owner, "targets": {}})
+                if isinstance(record, Visitor) and record.overrides:
+                    entry["plugin"] = owner
+                support = entry["targets"].setdefault(chosen.name, {"types": [], "limits": []})
+                if isinstance(record, Visitor):
+                    support["types"] = list(dict.fromkeys([*support["types"], *_types(record, chosen)]))
+                support["limits"] = [check.limit for check in checks if packet(op) in map(packet, check.ops)]
+    return [entries[op] for op in sorted(entries)]
+
+
+def _types(visitor: Visitor, target: Target) -> list[str]:
+    def name(dtype: DType) -> str | None:
+        if dtype.is_float and target.quantised:
+            return "quantised float"
+        if dtype.is_float:
+            return str(dtype) if dtype is not DType.BF16 or "bf16" in target.features else None
+        return str(dtype) if "INT" in target.features or dtype in (DType.INT32, DType.BOOL) else None
+
+    return [text for text in map(name, visitor.types) if text]

@@ -1,0 +1,1 @@
+"""From what users have, a PyTorch program and sample data, to a graph and arrays."""

@@ -1,0 +1,136 @@
+"""Calls of PyTorch operators: their arguments in one normal form, and running them in torch."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..errors import ArmpipeError
+from ..ir.dtypes import DType
+from ..ir.graph import PICK, Node, Origin
+from ..tosa.evaluate import torch_type
+
+Arguments = dict[str, Any]
+
+# Where and how a tensor is stored does not change its values.
+_STORAGE = {"device", "layout", "memory_format", "pin_memory"}
+
+
+@dataclass(frozen=True)
+class Slot:
+    """Stands in a node's arguments for one of its operands, whose type in PyTorch is `dtype`."""
+
+    index: int
+    dtype: DType
+
+
+@dataclass(frozen=True)
+class Parameter:
+    name: str
+    type: str
+    keyword_only: bool
+    has_default: bool
+    default: Any
+
+
+def dtype_of(dtype: torch.dtype) -> DType:
+    try:
+        return DType(str(dtype).removeprefix("torch."))
+    except ValueError:
+        raise ArmpipeError(f"tensors of {dtype} are not supported; use a real float, integer or bool type") from None
+
+
+def overloads(packet: str) -> list[str]:
+    namespace, name = packet.split(".")
+    return [f"{packet}.{overload}" for overload in getattr(getattr(torch.ops, namespace), name).overloads()]
+
+
+@cache
+def overload(op: str) -> Any:
+    """The torch object for "aten.add.Tensor"."""
+    namespace, name, variant = op.split(".")
+    try:
+        return getattr(getattr(getattr(torch.ops, namespace), name), variant)
+    except AttributeError:
+        raise ArmpipeError(f"torch does not know the operator {op}; install the plugin that defines it") from None
+
+
+@cache
+def parameters(op: str) -> tuple[Parameter, ...]:
+    arguments = overload(op)._schema.arguments
+    taken = any(argument.name == "x" for argument in arguments)
+    return tuple(
+        Parameter(
+            "x" if index == 0 and argument.name in ("self", "input") and not taken else argument.name,
+            str(argument.real_type),
+            argument.kwarg_only,
+            argument.has_default_value(),
+            argument.default_value,
+        )
+        for index, argument in enumerate(arguments)
+    )
+
+
+def normalise(op: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Arguments:
+    """Every argument by its name, with defaults filled in and those about storage left out."""
+    arguments = {}
+    for index, parameter in enumerate(parameters(op)):
+        value = args[index] if index < len(args) else kwargs.get(parameter.name, parameter.default)
+        if parameter.name not in _STORAGE:
+            if "ScalarType" in parameter.type and isinstance(value, int):
+                value = {3: torch.int32, 4: torch.int64}[value]  # Schemas spell their default types as numbers.
+            arguments[parameter.name] = convert(value, torch.dtype, dtype_of)
+    return arguments
+
+
+def convert(value: Any, kind: Any, function: Callable[[Any], Any]) -> Any:
+    """`value` with `function` applied to all that is of `kind`, however deep in lists and dicts."""
+    if isinstance(value, kind):
+        return function(value)
+    if isinstance(value, list | tuple):
+        return [convert(item, kind, function) for item in value]
+    if isinstance(value, dict):
+        return {key: convert(item, kind, function) for key, item in value.items()}
+    return value
+
+
+def with_slots(arguments: Arguments) -> tuple[tuple[Node, ...], Arguments]:
+    """The nodes among the arguments, and the arguments with a slot for each."""
+    operands: list[Node] = []
+
+    def slot(node: Node) -> Slot:
+        operands.append(node)
+        return Slot(len(operands) - 1, node.dtype)
+
+    template = convert(arguments, Node, slot)
+    return tuple(operands), template
+
+
+def execute(op: str, arguments: Arguments, operands: Sequence[Tensor]) -> Any:
+    """Run an operator in torch, on operands that are put back into PyTorch's types."""
+    values = convert(arguments, Slot, lambda slot: operands[slot.index].to(torch_type(slot.dtype)).contiguous())
+    values = convert(values, DType, torch_type)
+    storage = {"device": "cpu", "memory_format": torch.contiguous_format}
+    positional = [values.get(p.name, storage.get(p.name)) for p in parameters(op) if not p.keyword_only]
+    keywords = {p.name: values[p.name] for p in parameters(op) if p.keyword_only and p.name in values}
+    return overload(op)(*positional, **keywords)
+
+
+def run_call(op: str, arguments: Arguments, operands: Sequence[Tensor], origin: Origin) -> Any:
+    """`execute` on the user's data, which PyTorch may refuse."""
+    try:
+        return execute(op, arguments, operands)
+    except (RuntimeError, IndexError, ValueError) as error:
+        raise ArmpipeError(f"PyTorch cannot run {origin} on this data: {str(error).splitlines()[0]}") from None
+
+
+def run(node: Node, operands: Sequence[Any]) -> Any:
+    """One sample's value of a node that is still a PyTorch operator."""
+    if node.op == PICK:
+        result = operands[0][node.attrs["index"]]
+    else:
+        result = run_call(node.op, node.attrs["arguments"], operands, node.origin)
+    return result.to(torch_type(node.dtype)) if isinstance(result, Tensor) else result

@@ -1,0 +1,113 @@
+"""A torch.fx graph as armpipe nodes."""
+
+import operator
+import re
+from collections.abc import Sequence
+from pathlib import PurePath
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from ..errors import ArmpipeError
+from ..ir.dtypes import DType
+from ..ir.graph import CONST, PICK, Node, Origin, Shape
+from ..tosa.evaluate import to_numpy
+from . import calls
+
+# Wrappers that only switch a mode around a sub-graph, and the position of that among their arguments.
+_WRAPPERS = {"wrap_with_set_grad_enabled": 1, "wrap_with_autocast": 4}
+_FRAME = re.compile(r'File "([^"]+)", line (\d+)')
+
+
+def constant(tensor: Tensor, origin: Origin) -> Node:
+    dtype = calls.dtype_of(tensor.dtype)
+    return Node(CONST, (), tuple(tensor.shape), dtype, {"value": to_numpy(tensor.detach().cpu())}, origin)
+
+
+def static(size: Any, origin: Origin) -> Any:
+    """A size as the example input had it."""
+    if not isinstance(size, torch.SymInt | torch.SymFloat | torch.SymBool):
+        return size
+    if size.node.hint is None:
+        raise ArmpipeError(
+            f"{origin} gives a size or number that depends on the data, and TOSA needs static shapes. "
+            "Export the model up to that point, and do the rest in firmware"
+        )
+    return size.node.hint
+
+
+def static_shape(tensor: Tensor, origin: Origin) -> Shape:
+    return tuple(int(static(size, origin)) for size in tensor.shape)
+
+
+def origin_of(node: fx.Node, prefix: str = "") -> Origin:
+    modules = [path for path, _ in (node.meta.get("nn_module_stack") or {}).values()]
+    frames = [frame for frame in _FRAME.findall(node.meta.get("stack_trace") or "") if "/torch/" not in frame[0]]
+    source = f"{PurePath(frames[-1][0]).name}:{frames[-1][1]}" if frames else ""
+    op = ".".join(str(node.target).split(".")[:2]) if isinstance(node.target, torch._ops.OpOverload) else ""
+    return Origin(prefix + node.name, op, modules[-1] if modules else "", source)
+
+
+def import_graph(module: fx.GraphModule, inputs: Sequence[Any], prefix: str = "") -> list[Any]:
+    """The outputs of a graph, given a node or a plain value for each placeholder."""
+    values: dict[fx.Node, Any] = dict(zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True))
+    needed = _needed(module.graph)
+    for node in module.graph.nodes:
+        if node.op == "placeholder" or node not in needed:
+            continue
+        args, kwargs = (calls.convert(part, fx.Node, values.__getitem__) for part in (node.args, node.kwargs))
+        if node.op == "output":
+            return args[0] if isinstance(args[0], list) else [args[0]]
+        if node.op == "get_attr":
+            value = operator.attrgetter(str(node.target))(module)
+            values[node] = constant(value, origin_of(node, prefix)) if isinstance(value, Tensor) else value
+        else:
+            values[node] = _import_call(node, args, kwargs, origin_of(node, prefix))
+    raise AssertionError("every fx graph ends in its output")
+
+
+def _needed(graph: fx.Graph) -> set[fx.Node]:
+    """What the outputs depend on, which leaves out export's assertions."""
+    needed: set[fx.Node] = set()
+    for node in reversed(graph.nodes):
+        if node.op == "output" or node in needed:
+            needed |= {node, *node.all_input_nodes}
+    return needed
+
+
+def _import_call(node: fx.Node, args: list[Any], kwargs: dict[str, Any], origin: Origin) -> Any:
+    example = node.meta.get("val")
+    name = getattr(node.target, "__name__", str(node.target))
+    if node.target is operator.getitem:
+        return args[0][args[1]]
+    if name in _WRAPPERS:
+        return import_graph(args[_WRAPPERS[name]], args[_WRAPPERS[name] + 1 :], f"{origin.name}.")
+    if not isinstance(example, Tensor | list | tuple):
+        return static(example, origin)
+    if not isinstance(node.target, torch._ops.OpOverload):
+        raise ArmpipeError(f"{origin} uses {name}, which cannot be lowered; export the model without it")
+    op = functional_form(node.target) or str(node.target)
+    operands, arguments = calls.with_slots(calls.normalise(op, args, kwargs))
+    origin = Origin(origin.name, op.rpartition(".")[0], origin.module, origin.source)
+    if isinstance(example, Tensor):
+        shape, dtype = static_shape(example, origin), calls.dtype_of(example.dtype)
+        return Node(op, operands, shape, dtype, {"arguments": arguments}, origin)
+    call = Node(op, operands, (), DType.BOOL, {"arguments": arguments, "results": len(example)}, origin)
+    return [
+        Node(PICK, (call,), static_shape(result, origin), calls.dtype_of(result.dtype), {"index": index}, origin)
+        if isinstance(result, Tensor)
+        else None
+        for index, result in enumerate(example)
+    ]
+
+
+def functional_form(target: Any) -> str | None:
+    """The operator that gives what an in-place one writes: "aten.add.Tensor" for "aten.add_.Tensor"."""
+    namespace, name, _ = str(target).split(".")
+    plain = f"__{name[3:]}" if name.startswith("__i") else name.removesuffix("_")
+    if not target._schema.is_mutable or plain == name or not hasattr(getattr(torch.ops, namespace), plain):
+        return None
+    signature = [(p.name, p.type) for p in calls.parameters(str(target))]
+    matches = (op for op in calls.overloads(f"{namespace}.{plain}"))
+    return next((op for op in matches if [(p.name, p.type) for p in calls.parameters(op)] == signature), None)

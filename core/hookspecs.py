@@ -1,0 +1,31 @@
+"""The hooks. A plugin is a module, named by an entry point in the group `armpipe`, that implements some.
+
+Each is called once, without arguments, and returns records. Their order never matters.
+"""
+
+from collections.abc import Iterable
+
+import pluggy
+
+from .records import Rewrite, SupportCheck, Visitor
+
+hookspec = pluggy.HookspecMarker("armpipe")
+hookimpl = pluggy.HookimplMarker("armpipe")
+
+
+@hookspec
+def armpipe_visitors() -> Iterable[Visitor]:
+    """How the plugin's operators become TOSA. Two visitors for one operator and target are a conflict."""
+    raise NotImplementedError
+
+
+@hookspec
+def armpipe_rewrites() -> Iterable[Rewrite]:
+    """Replacements for PyTorch or TOSA operators. Where several apply, the first by name wins."""
+    raise NotImplementedError
+
+
+@hookspec
+def armpipe_support_checks() -> Iterable[SupportCheck]:
+    """The limits of the plugin's operators. A layer that fails any check stays on the CPU."""
+    raise NotImplementedError

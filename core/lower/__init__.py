@@ -1,0 +1,1 @@
+"""From ATen to TOSA over real numbers, and the split between the target and the CPU."""

@@ -1,0 +1,66 @@
+"""The last steps before a partition is written: what its target demands, and the checks that it may be."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+from ..errors import Rejected, blamed_on
+from ..ir.graph import Graph, Node
+from ..ir.rewriting import Rewriter
+from ..optimise import movement
+from ..records import Rewrite, SupportCheck
+from ..targets import U55, U65
+from ..tosa.builder import Builder
+from ..tosa.operators import MAX_RANK, OPERATORS, Kind
+from .booleans import booleans_as_bytes
+from .rules import Editor
+
+
+def one_axis_at_a_time(b: Builder, node: Node) -> Node | None:
+    """reduce(x, (1, 2)) -> reduce(reduce(x, 2), 1)"""
+    *rest, last = node.attrs["axes"]
+    return b.like(node, b.like(node, axes=(last,)), axes=tuple(rest)) if rest else None
+
+
+_REDUCTIONS = [op for op, operator in OPERATORS.items() if operator.kind is Kind.REDUCTION]
+_RULES = [Rewrite(_REDUCTIONS, one_axis_at_a_time), *movement.TIDYING]
+
+
+def finish(graph: Graph, editor: Editor) -> Graph:
+    """Apply what the target demands. Raises `Rejected` for the layers that it still cannot take."""
+    if editor.target.family in (U55, U65):
+        graph = booleans_as_bytes(graph, editor)
+    return check(finisher(graph, editor).run(), editor)
+
+
+def finisher(graph: Graph, editor: Editor, extra: Iterable[Rewrite] = ()) -> Rewriter:
+    return editor.rewriter(graph, [*_RULES, *editor.plugin_rewrites(final=True), *extra])
+
+
+def check(graph: Graph, editor: Editor) -> Graph:
+    reasons = {node.origin: reason for node in graph.nodes() if (reason := _why_not(node, editor))}
+    if reasons:
+        raise Rejected(reasons)
+    return graph
+
+
+def _why_not(node: Node, editor: Editor) -> str | None:
+    if node.is_constant:
+        return None
+    if (rank := max(end.rank for end in (node, *node.inputs))) > MAX_RANK:
+        return f"it needs a tensor of rank {rank}, and TOSA stops at {MAX_RANK}"
+    for support in editor.registry.find(SupportCheck, node.op, editor.target):
+        with blamed_on(editor.registry.owner(support), node.origin):
+            if reason := support.function(node):
+                return str(reason)
+    return None
+
+
+def with_distinct_outputs(graph: Graph) -> Graph:
+    """Copy each output that is an input, a constant or another output, since a TOSA tensor has one name."""
+    taken = set(graph.inputs)
+    outputs = []
+    for node in graph.outputs:
+        is_own = node not in taken and not node.is_constant
+        outputs.append(node if is_own else replace(node, op="tosa.IDENTITY", inputs=(node,), attrs={}))
+        taken.add(node)
+    return Graph(graph.inputs, outputs)

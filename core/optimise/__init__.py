@@ -1,0 +1,1 @@
+"""Rewrites of the TOSA graph that hold for every operator and target."""

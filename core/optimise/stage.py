@@ -1,0 +1,18 @@
+"""The order of the optimisations on TOSA over real numbers."""
+
+from ..ir.graph import Graph
+from ..lower.rules import Editor
+from . import algebra, movement
+from .layout import choose_layout
+from .tables import fuse_tables
+
+_SIMPLIFYING = [*algebra.RULES, *movement.RULES]
+
+
+def optimise(graph: Graph, editor: Editor) -> Graph:
+    graph = editor.rewrite(graph, _SIMPLIFYING)
+    graph = editor.rewrite(choose_layout(graph, editor), movement.MERGING)
+    graph = editor.rewrite(graph, [*_SIMPLIFYING, *movement.TIDYING, *editor.plugin_rewrites(final=False)])
+    if editor.target.quantised:
+        graph = editor.rewrite(fuse_tables(graph, editor), [*algebra.LATE_RULES, *movement.TIDYING])
+    return graph

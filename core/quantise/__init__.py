@@ -1,0 +1,1 @@
+"""From TOSA over real numbers to TOSA over integers."""

@@ -1,0 +1,351 @@
+"""From TOSA over real numbers to TOSA over integers, one operator at a time."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..errors import Declined, Rejected
+from ..ir.dtypes import Array, DType
+from ..ir.graph import INPUT, Graph, Node, Origin
+from ..lower.rules import Editor
+from ..tosa.operators import Kind, kind_of
+from . import lookups
+from .grids import Grid
+from .plan import Plan
+from .weights import Rounded
+from .widths import real_operands
+from .windows import only_selects, positive_factor
+
+INT8, INT16, INT32 = DType.INT8, DType.INT16, DType.INT32
+
+# Both operands of a sum are multiplied by whole numbers up to this, a form that every Ethos-U does in one pass.
+_LARGEST_ADDEND_FACTOR = 1 << 14
+_LARGEST_BIAS = {INT8: 2.0**30, INT16: 2.0**38}  # The NPUs hold a bias in 40 bits.
+
+
+@dataclass(frozen=True)
+class Fixed:
+    """An integer tensor that stands for a real one. An accumulator may have a scale for each channel."""
+
+    node: Node
+    scale: float | Array
+    zero_point: int = 0
+
+    @property
+    def grid(self) -> Grid:
+        return Grid(self.node.dtype, float(self.scale), self.zero_point)
+
+    @classmethod
+    def on(cls, node: Node, grid: Grid) -> "Fixed":
+        return cls(node, grid.scale, grid.zero_point)
+
+
+@dataclass
+class Quantised:
+    """A graph over integers. Inputs and outputs that stand for real tensors have a grid."""
+
+    graph: Graph
+    input_grids: list[Grid | None]
+    output_grids: list[Grid | None]
+    noise: dict[Origin, float]  # Each layer's estimated share in the outputs' noise-to-signal ratio.
+
+
+def quantise(part: Graph, plan: Plan, editor: Editor) -> Quantised:
+    """The integer form of the plan's graph, or of a part of it."""
+    return _Quantiser(plan, editor).run(part)
+
+
+class _Quantiser:
+    def __init__(self, plan: Plan, editor: Editor) -> None:
+        self.plan, self.editor = plan, editor
+        self.b = editor.builder(Origin(""))
+        self.exact: dict[Node, Node] = {}  # Tensors that were integers or truth values all along.
+        self.held: dict[tuple[Node, DType], Fixed] = {}
+        self.results: dict[Node, Fixed] = {}  # What each operator gave, before it was put on its grid.
+        self.rounded: dict[tuple[Node, bytes], Rounded] = {}
+        self.noise: dict[Origin, float] = defaultdict(float)
+
+    def run(self, part: Graph) -> Quantised:
+        inputs = [self._input(node) for node in part.inputs]
+        for node in part.nodes():
+            self.b = self.editor.builder(node.origin)
+            try:
+                self._lower(node)
+            except Declined as reason:
+                raise Rejected({node.origin: str(reason)}) from reason
+        outputs = [self._output(node) for node in part.outputs]
+        graph = Graph([node for node, _ in inputs], [node for node, _ in outputs])
+        return Quantised(graph, [grid for _, grid in inputs], [grid for _, grid in outputs], dict(self.noise))
+
+    def _input(self, node: Node) -> tuple[Node, Grid | None]:
+        grid = self.plan.grid(node) if node.dtype.is_float else None
+        port = Node(INPUT, (), node.shape, grid.dtype if grid else node.dtype, origin=node.origin)
+        if grid:
+            self.results[node] = Fixed.on(port, grid)
+            self.noise[node.origin] += self.plan.rounding_noise(node, grid)
+        else:
+            self.exact[node] = port
+        return port, grid
+
+    def _output(self, node: Node) -> tuple[Node, Grid | None]:
+        if not node.dtype.is_float:
+            return self.exact[node], None
+        self.b = self.editor.builder(node.origin)
+        value = self.operand(node, self.plan.widths.ports.get(node, self.plan.widths.holds[node]))
+        value = self.to(value, self.plan.forced.get(node, value.grid))
+        return value.node, value.grid
+
+    def _lower(self, node: Node) -> None:
+        if node.is_constant:
+            self.exact[node] = node
+        elif not any(end.dtype.is_float for end in (node, *node.inputs)):
+            self.exact[node] = self.b.like(node, *(self.exact[operand] for operand in node.inputs))
+        elif isinstance(result := self._handler(node)(node), Fixed):
+            self.results[node] = result
+        else:
+            self.exact[node] = result
+
+    def _handler(self, node: Node) -> Callable[[Node], Fixed | Node]:
+        if kind_of(node) is Kind.CONVOLUTION:
+            return self.convolution
+        if only_selects(node):
+            return self.selection
+        handlers: dict[str, Callable[[Node], Fixed | Node]] = {
+            **dict.fromkeys(("ADD", "SUB"), self.addition),
+            **dict.fromkeys(("EQUAL", "GREATER", "GREATER_EQUAL"), self.comparison),
+            "MUL": self.product,
+            "MATMUL": self.matmul,
+            "REDUCE_SUM": self.total,
+            "AVG_POOL2D": self.average_pool,
+            "RESIZE": self.bilinear,
+            "LOOKUP": self.lookup,
+            "ARGMAX": self.argmax,
+            "CAST": self.cast,
+        }
+        name = node.op.partition(".")[2]
+        if name not in handlers:
+            raise Declined(f"{name} on these operands has no integer form; a float target has it")
+        return handlers[name]
+
+    # Operands
+
+    def to(self, value: Fixed, grid: Grid) -> Fixed:
+        factor = value.scale / grid.scale
+        if value.node.dtype is grid.dtype and np.allclose(factor, 1, rtol=1e-6):
+            factor = 1.0
+        return Fixed.on(self.b.rescale(value.node, grid.dtype, factor, value.zero_point, grid.zero_point), grid)
+
+    def stored(self, node: Node) -> Fixed:
+        """A tensor in the type that it is held in."""
+        return self.operand(node, self.plan.widths.holds[node])
+
+    def operand(self, node: Node, dtype: DType) -> Fixed:
+        if (node, dtype) not in self.held:
+            reader, self.b = self.b, self.editor.builder(node.origin)
+            self.held[node, dtype] = self._converted(node, dtype)
+            self.b = reader
+        return self.held[node, dtype]
+
+    def _converted(self, node: Node, dtype: DType) -> Fixed:
+        if node.is_constant:
+            return self.constant(node, self.plan.grid(node, dtype))
+        value = self.results[node]
+        if value.node.dtype is dtype:
+            return value
+        if dtype is not self.plan.widths.holds[node]:
+            value = self.stored(node)
+        if value.node.dtype is INT8:
+            return self.to(value, Grid(INT16, value.grid.scale / 128))
+        return self.rounded_to(node, value, self.plan.grid(node, dtype))
+
+    def rounded_to(self, node: Node, value: Fixed, grid: Grid) -> Fixed:
+        self.noise[node.origin] += self.plan.rounding_noise(node, grid)
+        return self.to(value, grid)
+
+    def constant(self, node: Node, grid: Grid) -> Fixed:
+        return Fixed.on(self.b.const(grid.encode(node.value), grid.dtype), grid)
+
+    def operands(self, node: Node) -> list[Fixed]:
+        return [self.operand(operand, self.plan.widths.reads[node]) for operand in node.inputs]
+
+    def widened(self, value: Fixed, factor: float = 1) -> Node:
+        """The codes less their zero point, in int32. Vela merges this into the operator that reads them."""
+        if value.node.is_constant:  # Left unfolded, or Vela would see operands of two types and merge neither.
+            stand_in = Node(INPUT, (), value.node.shape, value.node.dtype)
+            widened = self.b.rescale(stand_in, INT32, factor, value.zero_point)
+            widened.inputs = (value.node,)
+            return widened
+        return self.b.rescale(value.node, INT32, factor, value.zero_point)
+
+    def on_one_scale(self, x: Fixed, y: Fixed) -> tuple[Node, Node, float]:
+        scale = max(x.grid.scale, y.grid.scale) / _LARGEST_ADDEND_FACTOR
+        first, second = (self.widened(value, max(round(value.grid.scale / scale), 0)) for value in (x, y))
+        return first, second, scale
+
+    # Operators
+
+    def convolution(self, node: Node) -> Fixed:
+        source, weight, bias = node.inputs
+        x = self.operand(source, self.plan.widths.reads[node])
+        # Tiny weights get a coarser step than they ask for, so that the bias and the multiplier still fit.
+        smallest = np.abs(bias.value) / _LARGEST_BIAS[x.node.dtype] + self.plan.grid(node).scale * 2.0**-28
+        scales = np.maximum(self.plan.weight_scales(node), smallest / x.scale)
+        dtype = self.plan.schemes(node.origin).weights
+        key = weight, scales.tobytes()
+        if key not in self.rounded:
+            self.rounded[key] = self.plan.weights[weight].round(scales, int(dtype.limits[1]))
+        rounded, scale = self.rounded[key], scales * x.scale
+        self.noise[node.origin] += self.plan.weight_noise(node, scales)
+        codes = self.b.const(rounded.codes, dtype if x.node.dtype is INT8 else INT8)
+        offsets = self.b.const(
+            np.rint((bias.value - rounded.drift) / scale), INT32 if x.node.dtype is INT8 else DType.INT48
+        )
+        return Fixed(self.b.like(node, x.node, codes, offsets, input_zp=x.zero_point), scale)
+
+    def matmul(self, node: Node) -> Fixed:
+        x, y = self.operands(node)
+        return Fixed(self.b.like(node, x.node, y.node, a_zp=x.zero_point, b_zp=y.zero_point), x.scale * y.scale)
+
+    def addition(self, node: Node) -> Fixed:
+        x, y, scale = self.on_one_scale(*self.operands(node))
+        return Fixed(self.b.like(node, x, y), scale)
+
+    def product(self, node: Node) -> Fixed:
+        source = node.inputs[0]
+        if factor := positive_factor(node):
+            x = self.results[source] if self.plan.is_private(source) else self.operands(node)[0]
+            return Fixed(x.node, x.scale * factor, x.zero_point)
+        x, y = self.operands(node)
+        return Fixed(self.b.like(node, self.widened(x), self.widened(y)), x.scale * y.scale)
+
+    def total(self, node: Node) -> Fixed:
+        (source,) = node.inputs
+        count = source.size // node.size
+        if source.op == "tosa.MUL" and self.plan.is_private(source) and not positive_factor(source):
+            return self._sum_of_products(node, source, count)
+        return self._sum(node, self.stored(source), count)
+
+    def _sum(self, node: Node, x: Fixed, count: int) -> Fixed:
+        factor = 2.0 ** -max(count.bit_length() + x.node.dtype.bits - 31, 0)  # Room for the whole sum.
+        return Fixed(self.b.like(node, self.widened(x, factor)), x.scale / factor)
+
+    def _sum_of_products(self, node: Node, source: Node, count: int) -> Fixed:
+        """Squares span twice the bits of their roots. They get 16 if the smallest sum can bear that, or else 32."""
+        products, sums = self.results[source], self.plan.statistics[node]
+        grid = self.plan.grid(source, INT16)
+        if grid.scale * count < 0.1 * (sums.low if sums.low > 0 else max(sums.high, -sums.low) / 8):
+            return self._sum(node, self.to(products, grid), count)
+        bits = 2 * self.plan.widths.reads[source].bits
+        shift = max((count - 1).bit_length() + bits - 32 + (bits == 16), 0)
+        return Fixed(self.b.like(node, self.b.like(products.node, shift=shift)), products.scale * 2.0**shift)
+
+    def average_pool(self, node: Node) -> Fixed:
+        (x,) = self.operands(node)
+        return Fixed.on(self.b.like(node, x.node, input_zp=x.zero_point, output_zp=x.zero_point), x.grid)
+
+    def bilinear(self, node: Node) -> Fixed:
+        (x,) = self.operands(node)
+        steps = node.attrs["scale"][0] * node.attrs["scale"][2]
+        # RESIZE knows no zero point. Dividing by its weights' sum gives codes on the input's grid.
+        return Fixed.on(self.b.rescale(self.b.like(node, x.node), x.node.dtype, 1 / steps), x.grid)
+
+    def lookup(self, node: Node) -> Fixed:
+        (source,), function = node.inputs, node.attrs["function"]
+        dtype = self.plan.widths.reads[node]
+        grid = self.plan.grid(node, dtype)
+        self.noise[node.origin] += self.plan.rounding_noise(node, grid)
+        if dtype is INT8:
+            x = self.operand(source, INT8)
+            return Fixed.on(lookups.table_8(self.b, x.node, function, x.grid, grid), grid)
+        x = self.operand(source, INT16)
+        (_, entries), *finer = lookups.tables_16(function, x.grid.scale, self.plan.statistics[source], grid)
+        result = Fixed.on(lookups.table_16(self.b, x.node, entries), grid)
+        if finer and self.results[source].node.op == "tosa.REDUCE_SUM":
+            x = self.results[source]  # It still has the low bits that the finer tables look at.
+        for scale, entries in finer:
+            detail = Fixed.on(lookups.table_16(self.b, self.to(x, Grid(INT16, scale)).node, entries), grid)
+            result = self.to(Fixed(self.b.add(self.widened(result), self.widened(detail)), grid.scale), grid)
+        return result
+
+    def selection(self, node: Node) -> Fixed:
+        """An operator that picks among its operands' elements works on their codes, once all share a grid."""
+        dtype = self.plan.widths.reads[node]
+        given = {operand: self.operand(operand, dtype) for operand in real_operands(node)}
+        grid = self._shared_grid(node, [value.grid for value in given.values()], dtype)
+        if any(value.grid != grid for value in given.values()) or not given:
+            self.noise[node.origin] += self.plan.rounding_noise(node, grid)
+        codes = [
+            (self.to(given[x], grid) if x in given else self.constant(x, grid)).node
+            if x.dtype.is_float
+            else self.exact[x]
+            for x in node.inputs
+        ]
+        match node.op.partition(".")[2]:
+            case "PRECISE":
+                result = codes[0]
+            case "PIN":
+                ends = (np.array([node.attrs["low"], node.attrs["high"]]) - node.attrs["zero_point"]) * grid.scale
+                result = self._clamped(codes[0], grid, *ends)
+            case "CLAMP":
+                result = self._clamped(codes[0], grid, node.attrs["low"], node.attrs["high"])
+            case "PAD":
+                result = self.b.like(node, codes[0], value=int(grid.encode(node.attrs["value"])))
+            case "MAXIMUM" | "MINIMUM":
+                result = self.b.rescale(self.b.like(node, *(self.widened(Fixed(x, 1)) for x in codes)), dtype)
+            case "CONCAT" if dtype is INT16 and "int16" not in self.b.target.features:
+                result = self.b.cast(self.b.like(node, *(self.b.cast(x, INT32) for x in codes)), INT16)
+            case _:
+                result = self.b.like(node, *codes)
+        return Fixed.on(result, grid)
+
+    def _shared_grid(self, node: Node, grids: list[Grid], dtype: DType) -> Grid:
+        if node in self.plan.forced and self.plan.forced[node].dtype is dtype:
+            return self.plan.forced[node]
+        if node.op == "tosa.GATHER" and not grids:
+            return self.plan.grid(node.inputs[0], dtype)  # Any row may be asked for, not just those seen.
+        if sum(operand.dtype.is_float for operand in node.inputs) == len(grids) == 1:
+            low, high = grids[0].span
+            floor, ceiling = node.attrs.get("low", low), node.attrs.get("high", high)
+            if low <= node.attrs.get("value", 0) <= high and floor < high and ceiling > low:
+                return grids[0]
+        wanted = self.plan.grid(node, dtype)
+        return (
+            wanted if wanted in grids else next((grid for grid in grids if self.plan.is_as_good(grid, wanted)), wanted)
+        )
+
+    def _clamped(self, codes: Node, grid: Grid, low: float, high: float) -> Node:
+        first, last = grid.encode([low, high]).tolist()
+        if (first, last) == grid.dtype.limits:
+            return codes  # Saturation has done it.
+        if grid.dtype is INT16 and "int16" not in self.b.target.features:
+            return self.b.clamp(codes, first, last)
+        return self.b.op("CLAMP", codes, low=first, high=last)
+
+    def comparison(self, node: Node) -> Node:
+        x, y = node.inputs
+        if not x.is_constant and not y.is_constant:
+            return self.b.like(node, *self.on_one_scale(*self.operands(node))[:2])
+        # Against a constant, the threshold is rounded the way that keeps the answer for every code.
+        value = self.stored(y if x.is_constant else x)
+        exact = np.nan_to_num((x if x.is_constant else y).value.astype(np.float64) / value.scale).clip(-(2**20), 2**20)
+        upwards = (node.op == "tosa.GREATER") == x.is_constant
+        rounded = np.rint(exact) if node.op == "tosa.EQUAL" else np.ceil(exact) if upwards else np.floor(exact)
+        pair = [self.widened(value), self.b.const(rounded, INT32)]
+        return self.b.like(node, *(pair[::-1] if x.is_constant else pair))
+
+    def argmax(self, node: Node) -> Node:
+        wide = "int16" in self.b.target.features
+        return self.b.like(node, (self.stored(node.inputs[0]) if wide else self.operand(node.inputs[0], INT8)).node)
+
+    def cast(self, node: Node) -> Fixed | Node:
+        (source,) = node.inputs
+        if source.dtype.is_float:
+            return self.to(self.stored(source), Grid(INT32, 1.0)).node
+        value, seen, dtype = Fixed(self.exact[source], 1.0), self.plan.statistics[node], self.plan.widths.holds[node]
+        low, high = min(seen.low, 0), max(seen.high, 0)
+        if dtype is INT8 and high - low <= 255:  # Whole numbers that fit stay exact.
+            spare = (255 - high + low) // 2 if low else 0
+            return self.to(value, Grid(INT8, 1.0, int(-128 - low + spare)))
+        return value if source.dtype is INT8 else self.rounded_to(node, value, self.plan.grid(node))

@@ -1,0 +1,76 @@
+"""The mean and covariance of what a convolution's weights are multiplied with."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..ir.dtypes import Array
+from ..ir.graph import Node
+
+_BLOCK = 288  # Weights whose covariance is kept together. More gains little and costs its square.
+_ROWS = 8192  # Windows to sample over all the data.
+
+
+def has_moments(node: Node) -> bool:
+    return node.op in ("tosa.CONV2D", "tosa.DEPTHWISE_CONV2D") and node.dtype.is_float
+
+
+class Moments:
+    """Input channels are split into groups, each with all its taps. A depthwise group is one channel."""
+
+    def __init__(self, conv: Node) -> None:
+        weight = conv.inputs[1]
+        self.depthwise = conv.op == "tosa.DEPTHWISE_CONV2D"
+        self.kernel = weight.shape[:2] if self.depthwise else weight.shape[1:3]
+        self.channels, self.taps = conv.inputs[0].shape[-1], math.prod(self.kernel)
+        columns = self.channels * self.taps
+        self.groups = self.channels if self.depthwise and self.taps <= _BLOCK else -(-columns // _BLOCK)
+        self.width = -(-columns // self.groups)
+        self.rows = 0
+        self.total = torch.zeros(self.groups, self.width, dtype=torch.float64)
+        self.products: Tensor | None = None
+        self._generator = torch.Generator().manual_seed(0)
+
+    @property
+    def has_covariance(self) -> bool:
+        return not self.depthwise or self.taps <= _BLOCK
+
+    def add(self, conv: Node, x: Tensor, sample_count: int) -> None:
+        top, bottom, left, right = conv.attrs["pad"]
+        windows = (
+            F.pad(x.flatten(0, 1), (0, 0, left, right, top, bottom)) if any(conv.attrs["pad"]) else x.flatten(0, 1)
+        )
+        for axis, size, stride, gap in zip(
+            (1, 2), self.kernel, conv.attrs["stride"], conv.attrs["dilation"], strict=True
+        ):
+            windows = windows.unfold(axis, (size - 1) * gap + 1, stride)[..., ::gap]
+        positions = math.prod(windows.shape[:3])
+        wanted = max(_ROWS // (8 if self.depthwise else 1) * len(x) // sample_count, 1)
+        if positions > wanted:
+            chosen = torch.randint(positions, (wanted,), generator=self._generator)
+            height, width = windows.shape[1:3]
+            windows = windows[chosen // (height * width), chosen // width % height, chosen % width]
+        rows = self._grouped(windows.reshape(-1, self.channels * self.taps).nan_to_num(0, 0, 0))
+        self.rows += rows.shape[1]
+        self.total += rows.sum(1)
+        if self.has_covariance:
+            products = rows.mT @ rows
+            self.products = products if self.products is None else self.products.add_(products)
+
+    def _grouped(self, matrix: Tensor) -> Tensor:
+        """[R, channels * taps] as [groups, R, width]."""
+        spare = self.groups * self.width - matrix.shape[1]
+        return (F.pad(matrix, (0, spare)) if spare else matrix).unflatten(1, (self.groups, -1)).transpose(0, 1)
+
+    @property
+    def mean(self) -> Array:
+        """Over channels, then taps."""
+        return (self.total / self.rows).reshape(-1)[: self.channels * self.taps].numpy()
+
+    def covariance(self) -> Tensor:
+        """[groups, width, width]"""
+        assert self.products is not None
+        mean = self.total / self.rows
+        return self.products.double() / self.rows - mean[:, :, None] * mean[:, None, :]

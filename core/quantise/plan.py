@@ -1,0 +1,169 @@
+"""Everything that is decided before a graph becomes integers: widths, grids and the steps of weights."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..ir.dtypes import Array, DType
+from ..ir.graph import Graph, Node, runs_on_cpu
+from ..lower.rules import Editor
+from ..optimise import movement
+from ..optimise.algebra import has_fixed_weights
+from ..optimise.tables import fuse_tables
+from ..targets import Target
+from . import grids, sensitivity, statistics, widths
+from .equalise import Channels, is_rescalable, rescaled
+from .grids import EVERYTHING, Grid
+from .peaks import resolve_peak
+from .scheme import Schemes
+from .statistics import Statistics
+from .survey import take_survey
+from .weights import Weights
+from .windows import find_windows, only_selects, positive_factor
+
+_ALIKE = 1.5  # Grids whose steps differ by less than this may as well be one.
+
+
+@dataclass
+class Calibrated:
+    """A graph ready to be quantised, and what the data says about it. It holds for any choice of schemes."""
+
+    graph: Graph
+    statistics: Statistics
+    gains: dict[Node, Array]
+    weights: dict[Node, Weights]
+    state_count: int
+
+
+def calibrate(graph: Graph, samples: Sequence[Array], editor: Editor, schemes: Schemes, state_count: int) -> Calibrated:
+    graph = _adapt_to_data(graph, samples, editor, schemes)
+    seen = statistics.gather(graph, samples)
+    convolutions = {node.inputs[1]: node for node in graph.nodes() if has_fixed_weights(node)}
+    weights = {weight: Weights(conv, seen.moments.get(weight)) for weight, conv in convolutions.items()}
+    return Calibrated(graph, seen, sensitivity.measure(graph, samples), weights, state_count)
+
+
+def _adapt_to_data(graph: Graph, samples: Sequence[Array], editor: Editor, schemes: Schemes) -> Graph:
+    channels = Channels(graph)
+    survey = take_survey(graph, samples, channels.stored)
+    factors, holds = channels.factors(survey), widths.assign(graph, schemes, editor.target).holds
+
+    def convert(node: Node, operands: tuple[Node, ...]) -> Node | None:
+        b = editor.builder(node.origin)
+        if node in survey.peaks:
+            return resolve_peak(b, node, operands[0], survey.peaks[node], holds[node])
+        if is_rescalable(node) and (node in factors or node.inputs[0] in factors):
+            return rescaled(b, node, operands[0], factors)
+        return None
+
+    graph = fuse_tables(graph.map(convert), editor)
+    return editor.rewrite(graph, [*movement.TIDYING, *editor.plugin_rewrites(final=False)])
+
+
+class Plan:
+    def __init__(self, calibrated: Calibrated, schemes: Schemes, target: Target) -> None:
+        self.graph, self.statistics, self.weights = calibrated.graph, calibrated.statistics, calibrated.weights
+        self.gains, self.schemes = calibrated.gains, schemes
+        self.users, self._outputs = self.graph.users(), set(self.graph.outputs)
+        self.widths = widths.assign(self.graph, schemes, target)
+        self.windows = find_windows(self.graph, self.statistics, self.widths)
+        self.forced: dict[Node, Grid] = {}  # Grids that must be met exactly.
+        self._grids: dict[tuple[Node, DType], Grid] = {}
+        self._tie_state(calibrated.state_count)
+        self._tie_reused_layers()
+        for node in reversed([*self.graph.inputs, *self.graph.nodes()]):
+            if node.dtype.is_float and not node.is_constant and (grid := self._adopted(node)):
+                self._grids.setdefault((node, grid.dtype), grid)
+
+    def grid(self, node: Node, dtype: DType | None = None) -> Grid:
+        """The best grid for a tensor, in the type that it is held in or in another."""
+        key = node, dtype or self.widths.holds[node]
+        if key not in self._grids:
+            seen, window = self.statistics[node], self.windows.get(node, EVERYTHING)
+            if node.is_constant:
+                self._grids[key] = Grid.spanning(*np.clip([seen.low, seen.high], *window), key[1])
+            else:
+                self._grids[key] = grids.choose(seen, window, key[1])
+        return self._grids[key]
+
+    def is_private(self, node: Node) -> bool:
+        """Whether one operator alone reads a tensor."""
+        return len(self.users[node]) == 1 and node not in self._outputs
+
+    def _tie(self, nodes: Sequence[Node], dtype: DType) -> Grid:
+        pooled = self.statistics[nodes[0]]
+        for node in nodes[1:]:
+            pooled = pooled.merged(self.statistics[node])
+        lows, highs = zip(*(self.windows.get(node, EVERYTHING) for node in nodes), strict=True)
+        return grids.choose(pooled, (min(lows), max(highs)), dtype)
+
+    def _tie_state(self, count: int) -> None:
+        """State keeps its codes from one call to the next."""
+        for ends in zip(self.graph.inputs[::-1][:count], self.graph.outputs[::-1], strict=False):
+            if ends[0].dtype.is_float:
+                dtype = max((self.widths.ports[end] for end in ends), key=lambda dtype: dtype.bits)
+                grid = self._tie(ends, dtype)
+                for end in ends:
+                    self.forced[end] = self._grids[end, dtype] = grid
+                    self.widths.ports[end] = dtype
+                self.widths.holds[ends[0]] = dtype
+
+    def _tie_reused_layers(self) -> None:
+        """Uses of a layer with the same scales share one copy of its biases and multipliers in flash."""
+        uses = defaultdict(list)
+        for node in filter(has_fixed_weights, self.graph.nodes()):
+            uses[node.inputs[1]].append(node)
+        for convs in (convs for convs in uses.values() if len(convs) > 1):
+            inputs = [conv.inputs[0] for conv in convs]
+            for nodes, dtype in ((inputs, self.widths.reads[convs[0]]), (convs, self.widths.holds[convs[0]])):
+                shared = self._tie(nodes, dtype)
+                for node in nodes:
+                    if node not in self.forced and shared.scale <= 2 * _ALIKE * self.grid(node, dtype).scale:
+                        self._grids[node, dtype] = shared
+
+    def _adopted(self, node: Node) -> Grid | None:
+        """The grid of a reader that only selects from this tensor, which then needs no rescale."""
+        if node.op == "prim.PIN":
+            dtype = self.widths.holds[node]
+            shift = dtype.limits[0] if node.attrs["high"] > dtype.limits[1] else 0  # Unsigned codes.
+            self.forced[node] = Grid(dtype, node.attrs["scale"], int(node.attrs["zero_point"] + shift))
+            return self.forced[node]
+        dtype = self.widths.holds[node]
+        for user in self.users[node]:
+            if not user.dtype.is_float or user.op == "tosa.GATHER" or runs_on_cpu(user):
+                continue
+            if self.is_private(node) and (factor := positive_factor(user)):
+                theirs = self.grid(user, dtype)
+                return Grid(dtype, theirs.scale / factor, theirs.zero_point)
+            if self.is_private(node) and only_selects(user):
+                return self.grid(user, dtype)
+            if user.op == "tosa.CONCAT" and self.is_as_good(self.grid(user, dtype), self._own(node)):
+                return self.grid(user, dtype)
+        return None
+
+    def _own(self, node: Node) -> Grid:
+        return grids.choose(self.statistics[node], self.windows.get(node, EVERYTHING), self.widths.holds[node])
+
+    @staticmethod
+    def is_as_good(grid: Grid, wanted: Grid) -> bool:
+        low, high = wanted.span
+        reaches = grid.covers(Grid.spanning(0.97 * low, 0.97 * high, wanted.dtype))
+        return grid.dtype is wanted.dtype and reaches and grid.scale <= _ALIKE * wanted.scale
+
+    def rounding_noise(self, node: Node, grid: Grid) -> float:
+        """The share of noise in the outputs that comes from putting a tensor on a grid."""
+        error = grids.mean_square_error(self.statistics[node], self.windows.get(node, EVERYTHING), grid)
+        return error * float(self.gains[node].sum())
+
+    def weight_scales(self, conv: Node) -> Array:
+        weights, scheme = self.weights[conv.inputs[1]], self.schemes(conv.origin)
+        if weights.given_scales is not None:
+            return weights.given_scales
+        largest = weights.largest if scheme.per_channel else np.full_like(weights.largest, weights.largest.max())
+        scales: Array = largest / scheme.weights.limits[1]
+        return scales
+
+    def weight_noise(self, conv: Node, scales: Array) -> float:
+        return float((self.weights[conv.inputs[1]].unit_noise() * scales**2 * self.gains[conv]).sum())

@@ -1,0 +1,108 @@
+"""What calibration records of each tensor. Nothing here grows with the number of samples."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..ir.dtypes import Array
+from ..ir.graph import Graph, Node
+from ..tosa.interpret import chunks, interpret
+from .moments import Moments, has_moments
+
+_MOST_COUNTED = 1 << 17  # Of one tensor in one chunk; a larger one is sampled.
+_HUGE = 1e30  # Stands for infinity, so that arithmetic on ranges stays finite.
+_SAME_ELEMENTS = {"tosa.RESHAPE", "tosa.TRANSPOSE", "tosa.REVERSE", "tosa.TILE", "prim.PRECISE"}
+
+
+@dataclass
+class Distribution:
+    """A histogram whose bins are the top 16 bits of a float, so it needs no range in advance."""
+
+    bins: Array = field(default_factory=lambda: np.zeros(0, np.int64))
+    counts: Array = field(default_factory=lambda: np.zeros(0))
+    low: float = math.inf
+    high: float = -math.inf
+    peaks: Array = field(default_factory=lambda: np.zeros(3))  # Count, sum and sum of squares of each sample's peak.
+
+    def add(self, value: Tensor) -> None:
+        rows = value.detach().reshape(len(value), -1)
+        lows, highs = rows.amin(1), rows.amax(1)
+        if not torch.isfinite(highs - lows).all():
+            rows = rows.nan_to_num(0).clamp(-_HUGE, _HUGE)
+            lows, highs = rows.amin(1), rows.amax(1)
+        self.low, self.high = min(self.low, float(lows.min())), max(self.high, float(highs.max()))
+        peaks = torch.maximum(highs, -lows).double().numpy()
+        self.peaks += (len(peaks), peaks.sum(), peaks @ peaks)
+        step = _coprime(rows.numel() // _MOST_COUNTED + 1, rows.shape[1])
+        keys = rows.numpy().reshape(-1)[::step].view(np.uint32) >> 16
+        counts = np.bincount(keys, minlength=1 << 16) * float(step)
+        counts[self.bins] += self.counts
+        self.bins = np.flatnonzero(counts)
+        self.counts = counts[self.bins]
+
+    @property
+    def values(self) -> Array:
+        """The middle of each bin."""
+        middles = ((self.bins << 16) | 0x8000).astype(np.uint32).view(np.float32).astype(np.float64)
+        values: Array = np.where(self.bins & 0x7FFF, middles, 0).clip(self.low, self.high)
+        return values
+
+    @property
+    def variation(self) -> float:
+        """How much the largest value differs from sample to sample, as a share of the largest of all."""
+        count, total, squares = self.peaks
+        spread = math.sqrt(max(squares / count - (total / count) ** 2, 0))
+        return spread / max(self.high, -self.low, 1e-30)
+
+    def merged(self, other: "Distribution") -> "Distribution":
+        bins, counts = np.concatenate([self.bins, other.bins]), np.concatenate([self.counts, other.counts])
+        unique, position = np.unique(bins, return_inverse=True)
+        low, high = min(self.low, other.low), max(self.high, other.high)
+        return Distribution(unique, np.bincount(position, counts), low, high, self.peaks + other.peaks)
+
+    @classmethod
+    def of(cls, values: Array) -> "Distribution":
+        distribution = cls()
+        distribution.add(torch.tensor(values, dtype=torch.float32)[None])
+        return distribution
+
+
+def _coprime(step: int, size: int) -> int:
+    """A stride that visits every channel alike."""
+    while math.gcd(step, size) > 1:
+        step += 1
+    return step
+
+
+@dataclass
+class Statistics:
+    tensors: dict[Node, Distribution]
+    moments: dict[Node, Moments]  # By weight, so that a layer used twice pools its inputs.
+
+    def __getitem__(self, node: Node) -> Distribution:
+        if node not in self.tensors:
+            self.tensors[node] = Distribution.of(node.value)
+        return self.tensors[node]
+
+
+@torch.no_grad()
+def gather(graph: Graph, samples: Sequence[Array]) -> Statistics:
+    statistics = Statistics({}, {})
+    count = len(samples[0]) if samples else 1
+
+    def observe(node: Node, value: Tensor, operands: Sequence[Any]) -> None:
+        if node.op in _SAME_ELEMENTS and node.inputs[0] in statistics.tensors:
+            statistics.tensors[node] = statistics.tensors[node.inputs[0]]
+        elif node.dtype.is_float and node.size:
+            statistics.tensors.setdefault(node, Distribution()).add(value)
+        if has_moments(node):
+            statistics.moments.setdefault(node.inputs[1], Moments(node)).add(node, operands[0], count)
+
+    for chunk in chunks(graph, samples):
+        interpret(graph, chunk, observe)
+    return statistics

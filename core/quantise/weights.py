@@ -1,0 +1,106 @@
+"""Rounding a convolution's weights so that its output changes least.
+
+Weights are rounded one input at a time, and each rounding error is made up for by the weights not yet rounded,
+as far as their inputs are correlated. What remains of the error's mean goes into the bias.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+
+from ..ir.dtypes import Array
+from ..ir.graph import Node
+from .moments import Moments
+
+_DAMPING = 0.01
+
+
+@dataclass(frozen=True)
+class Rounded:
+    codes: Array  # In the weight's own shape.
+    scales: Array  # This and the rest are for each output channel.
+    drift: Array  # The mean of the error in the output.
+
+
+class Weights:
+    """One weight tensor as a matrix: a row for each output channel, its columns over input channels, then taps."""
+
+    def __init__(self, conv: Node, moments: Moments | None) -> None:
+        self.node, self.moments = conv.inputs[1], moments
+        self.depthwise = conv.op == "tosa.DEPTHWISE_CONV2D"
+        self._order = (2, 3, 0, 1) if self.depthwise else (0, self.node.rank - 1, *range(1, self.node.rank - 1))
+        self.matrix = self._as_matrix(self.node.value)
+        self.largest: Array = np.abs(self.matrix).max(1).astype(np.float64)
+        steps = self.node.attrs.get("steps")
+        self.given_scales = None if steps is None else self._as_matrix(steps).max(1).astype(np.float64)
+
+    def _as_matrix(self, values: Array) -> Array:
+        moved = values.transpose(self._order)
+        return moved.reshape(moved.shape[0] * moved.shape[1] if self.depthwise else len(moved), -1)
+
+    @cached_property
+    def _factor(self) -> Array | None:
+        """Upper Cholesky factors of the inverse covariances: row i says how the later weights absorb error i."""
+        if self.moments is None or not self.moments.has_covariance:
+            return None
+        covariance = self.moments.covariance()
+        variances = covariance.diagonal(dim1=1, dim2=2)
+        # A covariance from few rows is mostly chance, so it is trusted less.
+        doubt = min(self.moments.width / self.moments.rows, 4.0)
+        power = variances.mean(1, keepdim=True).clamp(min=0) + 1e-3 * (
+            self.moments.total / self.moments.rows
+        ).square().mean(1, keepdim=True)
+        variances += doubt * variances.clamp(min=0) + (_DAMPING + 0.25 * doubt) * power + 1e-20
+        lower, failed = torch.linalg.cholesky_ex(covariance.flip(1, 2))
+        if failed.any():
+            return None
+        identity = torch.eye(covariance.shape[1], dtype=covariance.dtype)
+        factor: Array = torch.linalg.solve_triangular(lower.flip(1, 2), identity, upper=True).numpy()
+        return factor
+
+    def unit_noise(self) -> Array:
+        """The variance that rounding to a step of 1 would add to each output channel."""
+        if self._factor is None:
+            return np.zeros(len(self.matrix))
+        by_group = (1 / np.einsum("gii->gi", self._factor) ** 2).sum(1) / 12
+        rows = len(self.matrix)
+        return np.repeat(by_group, rows // len(by_group)) if self.depthwise else np.full(rows, by_group.sum())
+
+    def round(self, scales: Array, highest: int) -> Rounded:
+        exact = self.matrix / scales[:, None].astype(np.float32)
+        if self._factor is None or self.given_scales is not None:
+            codes = np.rint(exact).clip(-highest - (self.given_scales is not None), highest)
+        else:
+            codes = self._compensated(exact, self._factor, highest)
+        drift = np.zeros(len(codes))
+        if self.moments is not None and self.given_scales is None:
+            error, mean = codes - exact, self.moments.mean.astype(np.float32)
+            if self.depthwise:
+                drift = (error * np.repeat(mean.reshape(self.moments.channels, -1), self.node.shape[3], 0)).sum(1)
+            else:
+                drift = error @ mean
+        shape = [self.node.shape[axis] for axis in self._order]
+        return Rounded(codes.astype(np.int8).reshape(shape).transpose(np.argsort(self._order)), scales, drift * scales)
+
+    def _compensated(self, exact: Array, factor: Array, highest: int) -> Array:
+        groups, width, _ = factor.shape
+        if self.depthwise:
+            blocks = exact.reshape(groups, -1, width).transpose(0, 2, 1)
+        else:
+            blocks = np.pad(exact, ((0, 0), (0, groups * width - exact.shape[1]))).T.reshape(groups, width, -1)
+        shares = factor / np.einsum("gii->gi", factor)[:, :, None]
+        shares = np.ascontiguousarray(shares.transpose(0, 2, 1), np.float32)  # Row i: what weight i takes on.
+        wanted = np.array(blocks, np.float32, order="C")
+        errors = np.zeros_like(wanted)
+        for start in range(0, width, 32):
+            stop = min(start + 32, width)
+            wanted[:, start:stop] -= shares[:, start:stop, :start] @ errors[:, :start]
+            for i in range(start, stop):
+                value = wanted[:, i] - (shares[:, i : i + 1, start:i] @ errors[:, start:i])[:, 0]
+                wanted[:, i] = np.rint(value).clip(-highest, highest)
+                errors[:, i] = value - wanted[:, i]
+        if self.depthwise:
+            return wanted.transpose(0, 2, 1).reshape(exact.shape)
+        return wanted.reshape(groups * width, -1).T[:, : exact.shape[1]]

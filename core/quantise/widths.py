@@ -1,0 +1,98 @@
+"""Which tensors get 16 bits.
+
+A layer's scheme decides for convolutions and products. Elementwise work is wide where 8 bits are known to fail:
+around a function of a sum, as in a norm or a softmax, and where a plugin asks with `precise`. Width then spreads
+back through the elementwise operators that feed it, up to the layers that can write 16 bits at no cost.
+"""
+
+from dataclasses import dataclass
+
+from ..ir.dtypes import DType
+from ..ir.graph import Graph, Node, runs_on_cpu
+from ..targets import U55, U65, Target
+from ..tosa.operators import Kind, kind_of
+from .scheme import Schemes
+
+INT8, INT16 = DType.INT8, DType.INT16
+
+_BY_SCHEME = {"tosa.MATMUL", "tosa.AVG_POOL2D"}
+_TAKES_ANY_WIDTH = {"tosa.REDUCE_SUM", "tosa.ARGMAX", "tosa.CAST"}
+
+
+@dataclass
+class Widths:
+    reads: dict[Node, DType]  # The type that a node wants its real operands in.
+    holds: dict[Node, DType]  # The type that its own result is kept in.
+    ports: dict[Node, DType]  # The type of each of the model's inputs and outputs.
+
+
+def real_operands(node: Node) -> list[Node]:
+    return [operand for operand in node.inputs if operand.dtype.is_float and not operand.is_constant]
+
+
+def assign(graph: Graph, schemes: Schemes, target: Target) -> Widths:
+    nodes, users = graph.nodes(), graph.users()
+
+    def asked(node: Node) -> DType:
+        if node.op == "prim.PIN":
+            return INT8 if node.attrs["high"] - node.attrs["low"] < 256 else INT16
+        if node.op == "tosa.MATMUL" and target.family in (U55, U65):
+            return INT8  # They multiply two computed tensors in 8 bits alone.
+        return schemes(node.origin).activations
+
+    ports = {node: asked(node) for node in graph.outputs}
+    ports |= {node: _widest(*map(asked, users[node])) for node in graph.inputs}
+    wide = _needing_precision(nodes)
+    while True:
+        widths = Widths({}, {}, ports)
+        for node in reversed(nodes):
+            holds = _widest(*(widths.reads[user] for user in users[node]), ports.get(node, INT8))
+            if node.op == "prim.PIN":
+                holds = reads = asked(node)
+            elif _is_set_by_scheme(node):
+                reads = asked(node)
+            else:
+                reads = _widest(asked(node), holds, INT16 if node in wide else INT8)
+            widths.reads[node], widths.holds[node] = reads, holds
+        widths.holds |= {node: ports[node] for node in graph.inputs}
+        # An operator that would have to narrow one operand does better to have the other written wide.
+        mixed = {
+            node
+            for node in nodes
+            if widths.reads[node] is INT8 and kind_of(node) is Kind.ELEMENTWISE and not _is_set_by_scheme(node)
+            if node.op != "prim.PIN" and any(widths.holds[operand] is INT16 for operand in real_operands(node))
+        }
+        if mixed <= wide:
+            return widths
+        wide |= mixed
+
+
+def _widest(*types: DType) -> DType:
+    return INT16 if INT16 in types else INT8
+
+
+def _is_set_by_scheme(node: Node) -> bool:
+    is_lookup = node.op == "tosa.GATHER" and node.inputs[0].is_constant
+    is_layer = kind_of(node) is Kind.CONVOLUTION or node.op in _BY_SCHEME | _TAKES_ANY_WIDTH
+    return is_layer or is_lookup or runs_on_cpu(node)
+
+
+def _needing_precision(nodes: list[Node]) -> set[Node]:
+    sums: set[Node] = set()  # Sums, and sums that were only moved or scaled.
+    delicate: set[Node] = set()  # Tensors that lose too much in 8 bits.
+    wide: set[Node] = set()
+    for node in nodes:
+        operands = real_operands(node)
+        is_unary = (
+            len(set(operands)) == 1 and kind_of(node) in (Kind.ELEMENTWISE, Kind.MOVEMENT) and node.op != "prim.PIN"
+        )
+        if node.op == "prim.PRECISE" or (node.op == "prim.LOOKUP" and operands[0] in sums):
+            delicate.add(node)
+            wide.add(node)
+        elif node.op == "tosa.REDUCE_SUM" or (is_unary and operands[0] in sums):
+            sums.add(node)
+        elif not delicate.isdisjoint(operands) and not _is_set_by_scheme(node):
+            wide.add(node)
+            if is_unary:
+                delicate.add(node)
+    return wide

@@ -1,0 +1,1 @@
+"""TOSA: its operators, the builder that checks them, and its files."""

@@ -1,0 +1,55 @@
+"""torch.gather"""
+
+import math
+
+import numpy as np
+
+from armpipe import api
+
+
+def lower_gather(b: api.Builder, x: api.Node, dim: int, index: api.Node) -> api.Node:
+    """Each line along `dim` is one batch of a GATHER: [N,K] is gathered as [N,K,1], and [N,K,C] as [N*C,K,1].
+
+    Axes over which the index only repeats are GATHER's channels, so that whole rows move at once.
+    """
+    shape = index.shape
+    x, index = b.reshape(x, x.shape or [1]), b.reshape(index, shape or [1])
+    dim %= x.rank
+    x = b.crop(x, [0] * x.rank, [x.shape[dim] if axis == dim else size for axis, size in enumerate(index.shape)])
+    repeated = [axis for axis in range(x.rank) if axis != dim and repeats_along(index, axis)]
+    batch = [axis for axis in range(x.rank) if axis != dim and axis not in repeated]
+    order = [*batch, dim, *repeated]
+    count = math.prod(x.shape[axis] for axis in batch)
+
+    values = b.reshape(b.transpose(x, order), (count, x.shape[dim], -1))
+    rows = b.reshape(b.transpose(without_repeats(b, index, repeated), order), (count, -1))
+    gathered = b.reshape(b.gather(values, rows), [index.shape[axis] for axis in order])
+    return b.reshape(b.transpose(gathered, np.argsort(order)), shape)
+
+
+def repeats_along(index: api.Node, axis: int) -> bool:
+    if index.is_constant:
+        return bool((index.value == index.value.take([0], axis)).all())
+    return (index.inputs[0] if index.op == "tosa.TILE" else index).shape[axis] == 1
+
+
+def without_repeats(b: api.Builder, index: api.Node, axes: list[int]) -> api.Node:
+    shape = [1 if axis in axes else size for axis, size in enumerate(index.shape)]
+    if index.op == "tosa.TILE":
+        return b.tile(index.inputs[0], np.floor_divide(shape, index.inputs[0].shape))
+    return b.crop(index, [0] * index.rank, shape)
+
+
+def index_is_computed(index: api.Node) -> str | None:
+    return None if index.is_constant else "this NPU cannot look up an index that is computed at run time; the U85 can"
+
+
+@api.hookimpl
+def armpipe_visitors() -> list[api.Visitor]:
+    return [api.Visitor("aten.gather", lower_gather)]
+
+
+@api.hookimpl
+def armpipe_support_checks() -> list[api.SupportCheck]:
+    limit = "The index must be a constant."
+    return [api.SupportCheck("aten.gather", index_is_computed, targets=(api.U55, api.U65), limit=limit)]

@@ -1,0 +1,117 @@
+"""Max, average and adaptive pooling"""
+
+import math
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+
+from armpipe import api
+
+
+def channels_last(b: api.Builder, x: api.Node, axes: int, pool: Callable[[api.Node], api.Node]) -> api.Node:
+    """Run a 2-D pool on x [N?,C,L] or [N?,C,H,W]."""
+    cells = b.move_axis(x, -1 - axes, -1)
+    batch, sizes = cells.shape[: -1 - axes], cells.shape[-1 - axes :]
+    pooled = pool(b.reshape(cells, (math.prod(batch), *(1,) * (2 - axes), *sizes)))
+    return b.move_axis(b.reshape(pooled, (*batch, *pooled.shape[-1 - axes :])), -1, -1 - axes)
+
+
+def in_two_axes(sizes: list[int], axes: int, neutral: int) -> list[int]:
+    return [neutral] * (2 - axes) + api.per_axis(sizes, axes)
+
+
+def edges(size: int, span: int, stride: int, padding: int, ceil_mode: bool) -> tuple[int, int]:
+    """Padding before and after. Ceil mode adds a last window, unless that would start past the input."""
+    room = size + 2 * padding - span
+    extra = -room % stride if ceil_mode else 0
+    return padding, padding + (extra if room + extra < size + padding else 0)
+
+
+def lower_max_pool(
+    b: api.Builder,
+    x: api.Node,
+    kernel_size: list[int],
+    stride: list[int],
+    padding: list[int],
+    dilation: list[int],
+    ceil_mode: bool,
+    *,
+    axes: int,
+) -> api.Node:
+    kernel, steps, gaps = (in_two_axes(sizes, axes, 1) for sizes in (kernel_size, stride or kernel_size, dilation))
+    spans = [(size - 1) * gap + 1 for size, gap in zip(kernel, gaps, strict=True)]
+
+    def pool(cells: api.Node) -> api.Node:
+        pad = list(
+            map(partial(edges, ceil_mode=ceil_mode), cells.shape[1:3], spans, steps, in_two_axes(padding, axes, 0))
+        )
+        if spans == kernel:
+            return b.pool("MAX", cells, kernel, steps, pad)
+        # TOSA has no dilated pool: take the maximum of shifted copies.
+        cells = b.pad(cells, [(0, 0), *pad, (0, 0)], -math.inf if x.dtype.is_float else x.dtype.limits[0])
+        for axis, (span, step, gap) in enumerate(zip(spans, steps, gaps, strict=True), start=1):
+            stop = cells.shape[axis] - span + 1
+            cells, *others = (b.slice(cells, axis, shift, shift + stop, step) for shift in range(0, span, gap))
+            for other in others:
+                cells = b.maximum(cells, other)
+        return cells
+
+    return channels_last(b, x, axes, pool)
+
+
+def lower_avg_pool(
+    b: api.Builder,
+    x: api.Node,
+    kernel_size: list[int],
+    stride: list[int],
+    padding: list[int],
+    ceil_mode: bool,
+    count_include_pad: bool,
+    divisor_override: int | None = None,
+    *,
+    axes: int,
+) -> api.Node:
+    kernel, steps = (in_two_axes(sizes, axes, 1) for sizes in (kernel_size, stride or kernel_size))
+
+    def pool(cells: api.Node) -> api.Node:
+        pad = list(
+            map(partial(edges, ceil_mode=ceil_mode), cells.shape[1:3], kernel, steps, in_two_axes(padding, axes, 0))
+        )
+        if count_include_pad:  # TOSA never counts padding, so what is to count becomes zeros.
+            cells = b.pad(cells, [(0, 0), *((before, before) for before, _ in pad), (0, 0)])
+            pad = [(0, after - before) for before, after in pad]
+        means = b.pool("AVG", cells, kernel, steps, pad)
+        if not divisor_override:
+            return means
+        starts = [np.arange(means.shape[1 + i]) * steps[i] - pad[i][0] for i in (0, 1)]
+        counts = [np.minimum(starts[i] + kernel[i], cells.shape[1 + i]) - starts[i].clip(0) for i in (0, 1)]
+        return b.mul(means, b.const(np.outer(counts[0], counts[1])[..., None] / divisor_override, x.dtype))
+
+    return channels_last(b, x, axes, pool)
+
+
+def lower_adaptive_avg_pool(b: api.Builder, x: api.Node, output_size: list[int]) -> api.Node:
+    first = x.rank - len(output_size)
+    if set(output_size) == {1}:
+        return b.mean(x, range(first, x.rank))
+    if len(output_size) <= 2 and not any(np.remainder(x.shape[first:], output_size)):
+        kernel = np.floor_divide(x.shape[first:], output_size).tolist()
+        return lower_avg_pool(b, x, kernel, kernel, [0], False, False, axes=len(kernel))
+    for axis, count in enumerate(output_size, start=first):  # The windows are uneven, and overlap.
+        size = x.shape[axis]
+        cell, window = np.arange(size), np.arange(count)[:, None]
+        inside = (cell >= window * size // count) & (cell < -(-(window + 1) * size // count))
+        weights = b.const(inside / inside.sum(1, keepdims=True), x.dtype)
+        x = b.move_axis(b.linear(b.move_axis(x, axis, -1), weights), -1, axis) if count != size else x
+    return x
+
+
+@api.hookimpl
+def armpipe_visitors() -> list[api.Visitor]:
+    adaptive = api.aten("adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d _adaptive_avg_pool2d")
+    return [
+        *(api.Visitor(f"aten.max_pool{n}d", partial(lower_max_pool, axes=n)) for n in (1, 2)),
+        *(api.Visitor(f"aten.avg_pool{n}d", partial(lower_avg_pool, axes=n), types=api.FLOATS) for n in (1, 2)),
+        api.Visitor(adaptive, lower_adaptive_avg_pool, types=api.FLOATS),
+    ]

@@ -1,0 +1,135 @@
+"""LSTM, GRU and plain recurrent layers, unrolled"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from armpipe import api
+
+State = list[api.Node]
+
+
+@dataclass
+class Layer:
+    """One direction of one layer."""
+
+    input_weight: api.Node
+    hidden_weight: api.Node
+    input_bias: api.Node | None = None
+    hidden_bias: api.Node | None = None
+    projection: api.Node | None = None
+
+
+Cell = Callable[[api.Builder, Layer, api.Node, State], State]
+
+
+def lstm(b: api.Builder, layer: Layer, driven: api.Node, state: State) -> State:
+    hidden, memory = state
+    gates = b.add(driven, b.linear(hidden, layer.hidden_weight, layer.hidden_bias))
+    size = memory.shape[-1]
+    valves = b.op("SIGMOID", b.slice(gates, -1, 0, 3 * size))
+    enter, keep, show = (b.slice(valves, -1, i * size, (i + 1) * size) for i in range(3))
+    fresh = b.mul(enter, b.op("TANH", b.slice(gates, -1, 3 * size)))
+    memory = b.precise(fresh if memory.scalar == 0 else b.add(b.mul(keep, memory), fresh))
+    hidden = b.mul(show, b.op("TANH", memory))
+    return [b.linear(hidden, layer.projection) if layer.projection else hidden, memory]
+
+
+def gru(b: api.Builder, layer: Layer, driven: api.Node, state: State) -> State:
+    (hidden,), size = state, state[0].shape[-1]
+    recalled = b.linear(hidden, layer.hidden_weight, layer.hidden_bias)
+    valves = b.op("SIGMOID", b.add(b.slice(driven, -1, 0, 2 * size), b.slice(recalled, -1, 0, 2 * size)))
+    reset, keep = b.slice(valves, -1, 0, size), b.slice(valves, -1, size)
+    fresh = b.op("TANH", b.add(b.slice(driven, -1, 2 * size), b.mul(reset, b.slice(recalled, -1, 2 * size))))
+    return [b.precise(b.add(fresh, b.mul(keep, b.sub(hidden, fresh))))]
+
+
+def rnn(b: api.Builder, layer: Layer, driven: api.Node, state: State, *, relu: bool) -> State:
+    total = b.add(driven, b.linear(state[0], layer.hidden_weight, layer.hidden_bias))
+    return [b.clamp(total, 0) if relu else b.op("TANH", total)]
+
+
+def layer_of(b: api.Builder, cell: Cell, parameters: list[api.Node | None]) -> Layer:
+    """An LSTM's gates are reordered, so that the three sigmoids are neighbours and take one operator."""
+
+    def reordered(node: api.Node) -> api.Node:
+        return b.take(node, 0, np.arange(node.shape[0]).reshape(4, -1)[[0, 1, 3, 2]].ravel())
+
+    nodes = [reordered(node) if node and cell is lstm and i < 4 else node for i, node in enumerate(parameters)]
+    assert nodes[0] and nodes[1]
+    return Layer(nodes[0], nodes[1], *nodes[2:])
+
+
+def lower_sequence(
+    b: api.Builder,
+    x: api.Node,
+    hx: api.Node | State,
+    params: list[api.Node],
+    has_biases: bool,
+    num_layers: int,
+    dropout: float,
+    train: bool,
+    bidirectional: bool,
+    batch_first: bool,
+    *,
+    cell: Cell,
+) -> State:
+    if train and dropout:
+        raise api.ArmpipeError("a recurrent layer is in training mode; call model.eval() before torch.export.export")
+    directions = 1 + bidirectional
+    each = len(params) // (num_layers * directions)
+    sequence = b.move_axis(x, int(batch_first), 0)
+    steps, batch = sequence.shape[:2]
+    finals = []
+    for depth in range(num_layers):
+        outputs = []
+        for index in range(depth * directions, (depth + 1) * directions):
+            own = params[index * each : (index + 1) * each]
+            layer = layer_of(b, cell, [*own] if has_biases else [*own[:2], None, None, *own[2:]])
+            state = [
+                b.reshape(b.slice(first, 0, index, index + 1), (batch, -1))
+                for first in (hx if isinstance(hx, list) else [hx])
+            ]
+            # The input's share of every step is one product, so its weights are fetched once.
+            driven = b.linear(b.reshape(sequence, (steps * batch, -1)), layer.input_weight, layer.input_bias)
+            hidden = {}
+            for step in range(steps)[:: -1 if index % directions else 1]:
+                state = cell(b, layer, b.slice(driven, 0, step * batch, (step + 1) * batch), state)
+                hidden[step] = b.reshape(state[0], (1, batch, -1))
+            outputs.append(b.concat([hidden[step] for step in range(steps)], 0))
+            finals.append([b.reshape(part, (1, batch, -1)) for part in state])
+        sequence = b.concat(outputs, -1)
+    return [b.move_axis(sequence, 0, int(batch_first)), *(b.concat(parts, 0) for parts in zip(*finals, strict=True))]
+
+
+def lower_step(
+    b: api.Builder,
+    x: api.Node,
+    hx: api.Node | State,
+    w_ih: api.Node,
+    w_hh: api.Node,
+    b_ih: api.Node | None,
+    b_hh: api.Node | None,
+    *,
+    cell: Cell,
+) -> api.Node | State:
+    layer = layer_of(b, cell, [w_ih, w_hh, b_ih, b_hh])
+    state = cell(b, layer, b.linear(x, layer.input_weight, layer.input_bias), hx if isinstance(hx, list) else [hx])
+    return state if isinstance(hx, list) else state[0]
+
+
+@api.hookimpl
+def armpipe_visitors() -> list[api.Visitor]:
+    cells: dict[str, Cell] = {
+        "lstm": lstm,
+        "gru": gru,
+        "rnn_tanh": partial(rnn, relu=False),
+        "rnn_relu": partial(rnn, relu=True),
+    }
+    return [
+        api.Visitor(f"aten.{name}{suffix}", partial(lower, cell=cell), types=api.FLOATS)
+        for name, cell in cells.items()
+        for suffix, lower in ((".input", lower_sequence), ("_cell", lower_step))
+    ]
