@@ -29,7 +29,7 @@ class Port:
     def decode(self, elements: Array) -> Array:
         values = np.frombuffer(elements.tobytes(), self.dtype.numpy).reshape(self.shape)
         if self.scale is not None:
-            values = (values.astype(np.float64) - self.zero_point) * self.scale
+            values = (values.astype(np.float64) - (self.zero_point or 0)) * self.scale
         return np.array(values, self.model_dtype.numpy)
 
     def to_json(self) -> dict[str, Any]:

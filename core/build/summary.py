@@ -21,10 +21,8 @@ def summary(report: Mapping[str, Any]) -> str:
         lines.append(f"  cycles      {report['cycles']:,} (Vela's estimate)")
         lines.append(f"  memory      {size(report['ram_bytes'])} RAM, {size(report['flash_bytes'])} flash")
     if accuracy := report["accuracy"]:
-        data = "random" if accuracy["random_data"] else "calibration"
-        lines.append(
-            f"  error       {accuracy['sqnr_db']} dB SQNR against the float model, on {accuracy['samples']} {data} samples"
-        )
+        data = f"{accuracy['samples']} {'random' if accuracy['random_data'] else 'calibration'} samples"
+        lines.append(f"  error       {accuracy['sqnr_db']} dB SQNR against the float model, on {data}")
     else:
         lines.append("  error       not measured; give --calibration to have the result checked")
     lines.append(f"  time        {report['seconds']['total']:.1f} s")

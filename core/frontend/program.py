@@ -90,9 +90,9 @@ def _needs_functionalising(exported: ExportedProgram) -> bool:
             continue
         position = {node: index for index, node in enumerate(module.graph.nodes)}
         for node in module.graph.nodes:
-            if isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable:
-                if not functional_form(node.target) or _is_seen_elsewhere(node, position):
-                    return True
+            writes = isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
+            if writes and (not functional_form(node.target) or _is_seen_elsewhere(node, position)):
+                return True
     return False
 
 

@@ -29,7 +29,7 @@ def lower(
 ) -> tuple[Graph, dict[Origin, str]]:
     """The TOSA graph, in which each declined call stays as it was, and why each was declined."""
     lowering = Lowering(target, registry)
-    reasons = {}
+    reasons: dict[Origin, str] = {}
     values: dict[Node, Any] = {
         node: Node(INPUT, (), node.shape, lowering.b.held_as(node.dtype), origin=node.origin) for node in source.inputs
     }

@@ -140,8 +140,8 @@ def offset_into_bias(b: Builder, node: Node) -> Node | None:
     for shifted, other in (node.inputs, node.inputs[::-1]):
         conv = other.inputs[0] if other.op == RESHAPE else other
         values = per_channel(shifted, ADD)
-        fits = values is not None and has_fixed_weights(conv) and conv.shape[-1:] == other.shape[-1:] == values.shape
-        if fits and b.used_once(conv) and b.used_once(other):
+        is_free = has_fixed_weights(conv) and b.used_once(conv) and b.used_once(other)
+        if is_free and values is not None and conv.shape[-1:] == other.shape[-1:] == values.shape:
             biased = b.like(conv, *conv.inputs[:2], b.add(conv.inputs[2], b.const(values)))
             return b.add(shifted.inputs[0], b.reshape(biased, other.shape))
     return None

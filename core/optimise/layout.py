@@ -20,7 +20,7 @@ _ALSO_IN_ANY_ORDER = {"tosa.CONCAT", "tosa.PAD", "tosa.REVERSE", "tosa.SLICE", "
 def choose_layout(graph: Graph, editor: Editor) -> Graph:
     """Wrap each region's nodes in transposes to and from its best order. Simplifying then cancels the pairs."""
     users, outputs = graph.users(), set(graph.outputs)
-    orders = {}
+    orders: dict[Node, Shape] = {}
     for region in _regions(graph):
         best = _best_order(region, users, outputs)
         orders |= dict.fromkeys(region, best)

@@ -62,7 +62,7 @@ class Moments:
     def _grouped(self, matrix: Tensor) -> Tensor:
         """[R, channels * taps] as [groups, R, width]."""
         spare = self.groups * self.width - matrix.shape[1]
-        return (F.pad(matrix, (0, spare)) if spare else matrix).unflatten(1, (self.groups, -1)).transpose(0, 1)
+        return torch.unflatten(F.pad(matrix, (0, spare)) if spare else matrix, 1, (self.groups, -1)).transpose(0, 1)
 
     @property
     def mean(self) -> Array:

@@ -83,7 +83,8 @@ class Plan:
         if key not in self._grids:
             seen, window = self.statistics[node], self.windows.get(node, EVERYTHING)
             if node.is_constant:
-                self._grids[key] = Grid.spanning(*np.clip([seen.low, seen.high], *window), key[1])
+                low, high = np.clip([seen.low, seen.high], *window)
+                self._grids[key] = Grid.spanning(low, high, key[1])
             else:
                 self._grids[key] = grids.choose(seen, window, key[1])
         return self._grids[key]
@@ -160,7 +161,7 @@ class Plan:
     def weight_scales(self, conv: Node) -> Array:
         weights, scheme = self.weights[conv.inputs[1]], self.schemes(conv.origin)
         if weights.given_scales is not None:
-            return weights.given_scales
+            return np.asarray(weights.given_scales)
         largest = weights.largest if scheme.per_channel else np.full_like(weights.largest, weights.largest.max())
         scales: Array = largest / scheme.weights.limits[1]
         return scales

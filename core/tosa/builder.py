@@ -40,7 +40,7 @@ class Builder:
     Operators on constants are folded, and those that would do nothing are left out.
     """
 
-    def __init__(self, target: Target, context: Context, origin: Origin = Origin("")) -> None:
+    def __init__(self, target: Target, context: Context, origin: Origin) -> None:
         self.target = target
         self._context = context
         self._origin = origin

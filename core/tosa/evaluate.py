@@ -28,7 +28,7 @@ def torch_type(dtype: DType) -> torch.dtype:
 
 
 def to_torch(values: Array) -> Tensor:
-    values = np.require(values, requirements="CW")
+    values = np.require(values, requirements=["C", "W"])
     if values.dtype == DType.BF16.numpy:
         return torch.from_numpy(values.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(values)
@@ -203,7 +203,7 @@ def _channels_first(x: Tensor) -> Tensor:
 
 
 def _channels_last(y: Tensor, samples: int) -> Tensor:
-    return y.movedim(1, -1).unflatten(0, (samples, -1))
+    return torch.unflatten(y.movedim(1, -1), 0, (samples, -1))
 
 
 def _torch_padding(pad: Shape) -> list[int]:
@@ -216,7 +216,7 @@ def _convolution(apply: Callable[..., Tensor], summed_axes: Callable[[Tensor], l
     def convolve(x: Tensor, weight: Tensor, bias: Tensor, input_zp: int = 0, **attrs: Any) -> Tensor:
         if max(len(weight), len(bias)) > 1:
             samples = zip(*(tensor.split(1) for tensor in _for_each_sample(x, weight, bias)), strict=True)
-            return torch.cat([convolve(*sample, input_zp=input_zp, **attrs) for sample in samples])
+            return torch.cat([convolve(x, weight, bias, input_zp, **attrs) for x, weight, bias in samples])
         if x.is_floating_point():
             return _channels_last(
                 apply(_channels_first(x).float(), weight[0].float(), bias[0].float(), **attrs), len(x)

@@ -14,6 +14,7 @@ def positions(size: int, count: int, factor: float | None, mode: str, align_corn
     """Where in the input PyTorch reads each output cell. It follows a stated factor, not the rounded sizes."""
     cells = np.arange(count, dtype=np.float32)
     step = np.float32(1 / factor if factor else size / count)
+    read: api.Array
     if mode == "nearest":
         read = cells * (size / count if count in (size, 2 * size) else step) // 1
     elif mode == "nearest-exact":
@@ -51,7 +52,7 @@ def lower_resize(
     **scales: float | None,
 ) -> api.Node:
     sizes, nearest = x.shape[2:], mode != "linear"
-    factors = list(scale_factors or scales.values() or [None] * len(sizes))
+    factors = [*(scale_factors or scales.values())] or [None] * len(sizes)
     counts = output_size or [int(size * (factor or 1)) for size, factor in zip(sizes, factors, strict=True)]
     reads = list(map(partial(positions, mode=mode, align_corners=align_corners), sizes, counts, factors))
     if all(np.array_equal(read, np.arange(size)) for read, size in zip(reads, sizes, strict=True)):
