@@ -1,5 +1,8 @@
 """All that a plugin may import."""
 
+from collections.abc import Sequence
+from typing import Any
+
 from .errors import ArmpipeError, Declined
 from .hookspecs import hookimpl
 from .ir.dtypes import Array, DType
@@ -32,6 +35,7 @@ __all__ = [
     "SupportCheck",
     "Visitor",
     "aten",
+    "constant_indices",
     "hookimpl",
     "pairs",
     "per_axis",
@@ -47,3 +51,15 @@ def per_axis(sizes: int | list[int], axes: int) -> list[int]:
     """A kernel, stride or padding with one entry an axis. PyTorch lets one number stand for all."""
     listed = [sizes] if isinstance(sizes, int) else list(sizes)
     return listed * axes if len(listed) == 1 else listed
+
+
+def constant_indices(op: str | Sequence[str], argument: str) -> SupportCheck:
+    """The limit of every lookup on the U55 and U65: `argument`, a tensor or a list of them, must be constant."""
+
+    def index_is_computed(**arguments: Any) -> str | None:
+        given = arguments[argument]
+        if all(index is None or index.is_constant for index in (given if isinstance(given, list) else [given])):
+            return None
+        return "this NPU cannot look up an index that is computed at run time; the U85 can"
+
+    return SupportCheck(op, index_is_computed, targets=(U55, U65), limit="The indices must be constants.")

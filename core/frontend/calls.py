@@ -64,7 +64,7 @@ def parameters(op: str) -> tuple[Parameter, ...]:
     taken = any(argument.name == "x" for argument in arguments)
     return tuple(
         Parameter(
-            "x" if index == 0 and argument.name in ("self", "input") and not taken else argument.name,
+            "x" if not taken and (argument.name == "self" or (argument.name, index) == ("input", 0)) else argument.name,
             str(argument.real_type),
             argument.kwarg_only,
             argument.has_default_value(),

@@ -105,6 +105,10 @@ class Builder:
         with np.errstate(over="ignore"):
             return Node(CONST, (), array.shape, dtype, {"value": array.astype(dtype.numpy, copy=False)}, self._origin)
 
+    def full(self, shape: Iterable[int], value: float, dtype: DType = DType.FP32) -> Node:
+        """A constant with one value throughout."""
+        return self.const(np.full(tuple(shape), value), dtype)
+
     def cast(self, x: Operand, dtype: DType) -> Node:
         """x as another type, by PyTorch's rules: floats are truncated, narrow integers wrap."""
         if dtype is DType.UINT8:
@@ -168,6 +172,13 @@ class Builder:
         x, y = map(self.real, self.promote(x, y))
         return self.mul(x, self.op("RECIPROCAL", y))
 
+    def polynomial(self, x: Node, coefficients: Sequence[float]) -> Node:
+        """The constant term comes first."""
+        total = self.const(coefficients[-1], x.dtype)
+        for coefficient in reversed(coefficients[:-1]):
+            total = self.add(self.mul(x, total), coefficient)
+        return total
+
     def maximum(self, x: Operand, y: Operand) -> Node:
         return self.elementwise("MAXIMUM", x, y)
 
@@ -188,7 +199,10 @@ class Builder:
 
     def select(self, condition: Node, x: Operand, y: Operand) -> Node:
         """x where the condition holds, and y elsewhere."""
-        return self.op("SELECT", *self._equal_ranks(self.cast(condition, BOOL), *self.promote(x, y)))
+        condition, x, y = self._equal_ranks(self.cast(condition, BOOL), *self.promote(x, y))
+        if condition.scalar is not None:
+            return self.expand(x if condition.scalar else y, np.broadcast_shapes(condition.shape, x.shape, y.shape))
+        return self.op("SELECT", condition, x, y)
 
     def clamp(self, x: Node, low: float = -math.inf, high: float = math.inf) -> Node:
         if x.dtype.is_float:

@@ -5,6 +5,8 @@ from functools import partial
 
 from armpipe import api
 
+SELU_ALPHA, SELU_SCALE = 1.6732632423543772, 1.0507009873554805
+
 
 def lower_native(b: api.Builder, x: api.Node, *, name: str) -> api.Node:
     return b.op(name, b.real(x))
@@ -46,6 +48,48 @@ def lower_gelu(b: api.Builder, x: api.Node, approximate: str) -> api.Node:
     return b.mul(x, b.add(b.mul(odd, 0.5), 0.5))
 
 
+def lower_prelu(b: api.Builder, x: api.Node, weight: api.Node) -> api.Node:
+    slope = b.reshape(weight, (-1, *(1,) * (x.rank - 2)) if x.rank else ())
+    if slope.is_constant and slope.value.max() <= 1:
+        return b.maximum(x, b.mul(x, slope))
+    return b.add(b.clamp(x, 0), b.mul(b.clamp(x, high=0), slope))
+
+
+def lower_elu(b: api.Builder, x: api.Node, alpha: float, scale: float = 1, input_scale: float = 1) -> api.Node:
+    below = b.aten("expm1", b.mul(b.clamp(x, high=0), input_scale))
+    return b.mul(b.add(b.clamp(x, 0), b.mul(below, alpha)), scale)
+
+
+def lower_celu(b: api.Builder, x: api.Node, alpha: float) -> api.Node:
+    return lower_elu(b, x, alpha, input_scale=1 / alpha)
+
+
+def lower_softplus(b: api.Builder, x: api.Node, beta: float = 1, threshold: float = 20) -> api.Node:
+    z = b.mul(x, beta)
+    smooth = b.add(b.clamp(z, 0), b.aten("log1p", b.op("EXP", b.op("NEGATE", b.op("ABS", z)))))
+    return b.select(b.greater(z, threshold), x, b.mul(smooth, 1 / beta))
+
+
+def lower_log_sigmoid(b: api.Builder, x: api.Node) -> api.Node:
+    return lower_softplus(b, x, beta=-1)
+
+
+def lower_mish(b: api.Builder, x: api.Node) -> api.Node:
+    return b.mul(x, b.op("TANH", lower_softplus(b, x)))
+
+
+def lower_threshold(b: api.Builder, x: api.Node, threshold: float, value: float) -> api.Node:
+    return b.select(b.greater_equal(threshold, x), b.cast(value, x.dtype), x)
+
+
+def lower_hardshrink(b: api.Builder, x: api.Node, lambd: float) -> api.Node:
+    return b.select(b.greater_equal(lambd, b.op("ABS", x)), 0, x)
+
+
+def lower_softshrink(b: api.Builder, x: api.Node, lambd: float) -> api.Node:
+    return b.sub(x, b.clamp(x, -lambd, lambd))
+
+
 def lower_glu(b: api.Builder, x: api.Node, dim: int) -> api.Node:
     half = x.shape[dim] // 2
     return b.mul(b.slice(x, dim, 0, half), b.op("SIGMOID", b.slice(x, dim, half)))
@@ -53,7 +97,7 @@ def lower_glu(b: api.Builder, x: api.Node, dim: int) -> api.Node:
 
 @api.hookimpl
 def armpipe_visitors() -> list[api.Visitor]:
-    native = ("sigmoid", "tanh", "rsqrt", "exp", "log", "reciprocal")
+    native = ("sigmoid", "tanh", "erf")
     return [
         *(api.Visitor(f"aten.{name}", partial(lower_native, name=name.upper())) for name in native),
         api.Visitor("aten.relu", partial(lower_hardtanh, min_val=0, max_val=math.inf)),
@@ -65,5 +109,15 @@ def armpipe_visitors() -> list[api.Visitor]:
         api.Visitor("aten.hardswish", lower_hardswish, types=api.FLOATS),
         api.Visitor("aten.silu", lower_silu, types=api.FLOATS),
         api.Visitor("aten.gelu", lower_gelu, types=api.FLOATS),
+        api.Visitor("aten.prelu", lower_prelu, types=api.FLOATS),
+        api.Visitor("aten.elu", lower_elu, types=api.FLOATS),
+        api.Visitor("aten.selu", partial(lower_elu, alpha=SELU_ALPHA, scale=SELU_SCALE), types=api.FLOATS),
+        api.Visitor("aten.celu", lower_celu, types=api.FLOATS),
+        api.Visitor("aten.softplus", lower_softplus, types=api.FLOATS),
+        api.Visitor("aten.log_sigmoid", lower_log_sigmoid, types=api.FLOATS),
+        api.Visitor("aten.mish", lower_mish, types=api.FLOATS),
+        api.Visitor("aten.threshold", lower_threshold),
+        api.Visitor("aten.hardshrink", lower_hardshrink, types=api.FLOATS),
+        api.Visitor("aten.softshrink", lower_softshrink, types=api.FLOATS),
         api.Visitor("aten.glu", lower_glu, types=api.FLOATS),
     ]
