@@ -3,11 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
+from .build.ports import Port
 from .errors import ArmpipeError, Declined
+from .firmware.view import CpuStep, Firmware, NpuStep, Output, Slot, State
 from .hookspecs import hookimpl
 from .ir.dtypes import Array, DType
 from .ir.graph import Node
-from .records import ANY_TYPE, FLOATS, INTEGERS, Rewrite, SupportCheck, Visitor
+from .records import ANY_TYPE, FLOATS, INTEGERS, Format, Rewrite, SupportCheck, Visitor
 from .targets import ETHOS_U, FLOAT, QUANTISED, TOSA_0_80, TOSA_1_0, U55, U65, U85, VGF
 from .tosa.builder import Builder, Operand, pairs
 
@@ -27,11 +29,19 @@ __all__ = [
     "ArmpipeError",
     "Array",
     "Builder",
+    "CpuStep",
     "DType",
     "Declined",
+    "Firmware",
+    "Format",
     "Node",
+    "NpuStep",
     "Operand",
+    "Output",
+    "Port",
     "Rewrite",
+    "Slot",
+    "State",
     "SupportCheck",
     "Visitor",
     "aten",

@@ -3,14 +3,16 @@
 import operator
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import PurePath
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, fx
 
 from ..errors import ArmpipeError
-from ..ir.dtypes import DType
+from ..ir.dtypes import Array, DType
 from ..ir.graph import CONST, PICK, Node, Origin, Shape
 from ..tosa.evaluate import to_numpy
 from . import calls
@@ -83,12 +85,20 @@ def _import_call(node: fx.Node, args: list[Any], kwargs: dict[str, Any], origin:
         return args[0][args[1]]
     if name in _WRAPPERS:
         return import_graph(args[_WRAPPERS[name]], args[_WRAPPERS[name] + 1 :], f"{origin.name}.")
+    if name == "cond":
+        return _both_branches(*args, origin=origin)
     if not isinstance(example, Tensor | list | tuple):
         return static(example, origin)
     if not isinstance(node.target, torch._ops.OpOverload):
-        raise ArmpipeError(f"{origin} uses {name}, which cannot be lowered; export the model without it")
+        raise ArmpipeError(
+            f"{origin} uses {name}, which cannot be lowered. Of control flow only torch.cond can; "
+            "write a loop in Python, with a fixed count, or run it in firmware"
+        )
     op = functional_form(node.target) or str(node.target)
-    operands, arguments = calls.with_slots(calls.normalise(op, args, kwargs))
+    named = calls.normalise(op, args, kwargs)
+    if "storage_offset" in named:
+        op, named = _without_storage(op, named, node.all_input_nodes[0].meta["val"], origin)
+    operands, arguments = calls.with_slots(named)
     origin = Origin(origin.name, op.rpartition(".")[0], origin.module, origin.source)
     if isinstance(example, Tensor):
         shape, dtype = static_shape(example, origin), calls.dtype_of(example.dtype)
@@ -100,6 +110,44 @@ def _import_call(node: fx.Node, args: list[Any], kwargs: dict[str, Any], origin:
         else None
         for index, result in enumerate(example)
     ]
+
+
+def _both_branches(condition: Any, *rest: Any, origin: Origin) -> list[Any]:
+    """torch.cond. An NPU cannot jump, so both branches are computed and the condition picks the results."""
+    *branches, operands = rest
+    if not isinstance(condition, Node):
+        return import_graph(branches[not condition], operands, f"{origin.name}.")
+    results = [import_graph(branch, operands, f"{origin.name}.{index}.") for index, branch in enumerate(branches)]
+    origin = replace(origin, op="torch.cond")
+
+    def call(op: str, like: Node, *args: Any) -> Node:
+        inputs, arguments = calls.with_slots(calls.normalise(op, args, {}))
+        return Node(op, inputs, like.shape, like.dtype, {"arguments": arguments}, origin)
+
+    if any(not isinstance(x, Node) or x.shape != y.shape for x, y in zip(*results, strict=True)):
+        raise ArmpipeError(f"the branches of {origin} must give tensors of the same shapes")
+    truth = call("aten.any.default", replace(condition, shape=(), dtype=DType.BOOL), condition)
+    return [call("aten.where.self", x, truth, x, y) for x, y in zip(*results, strict=True)]
+
+
+def _without_storage(op: str, named: calls.Arguments, x: Tensor, origin: Origin) -> tuple[str, calls.Arguments]:
+    """as_strided addresses memory, and nodes have none. Where x does not lie in order, its elements are looked up."""
+
+    def addresses(size: Sequence[Any], stride: Sequence[Any], offset: Any) -> Array:
+        steps = np.array([static(step, origin) for step in stride], int)
+        return np.asarray(np.tensordot(steps, np.indices([static(count, origin) for count in size]), 1) + offset)
+
+    start = static(x.storage_offset(), origin)
+    if x.is_contiguous() and not start:
+        return op, named
+    own = addresses(x.shape, x.stride(), start).ravel()
+    offset = start if named["storage_offset"] is None else named["storage_offset"]
+    wanted = addresses(named["size"], named["stride"], offset)
+    if "src" in named or not np.isin(wanted, own).all():
+        raise ArmpipeError(f"{origin} addresses the memory behind a view; call .contiguous() on its input first")
+    order = own.argsort()
+    index = torch.as_tensor(order[own.searchsorted(wanted, sorter=order)])
+    return "aten.take.default", {"x": named["x"], "index": constant(index, origin)}
 
 
 def functional_form(target: Any) -> str | None:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ..errors import Declined, PluginError, blamed_on
+from ..errors import Declined, PluginError, Rejected, blamed_on
 from ..frontend import calls
 from ..frontend.decompose import decompose
 from ..frontend.importer import constant
@@ -84,7 +84,9 @@ class Lowering:
         if node.op == PICK:
             if isinstance(operands[0], Node):
                 raise Declined("")  # Its call is on the CPU, and has given the reason.
-            return self._conformed(operands[0][node.attrs["index"]], node)
+            if (result := operands[0][node.attrs["index"]]) is None:
+                raise Rejected({node.origin: f"its result {node.attrs['index']} is used, and is not lowered"})
+            return self._conformed(result, node)
         result = self._lower_call(node.op, node.attrs["arguments"], operands)
         return list(result) if "results" in node.attrs else self._conformed(result, node)
 

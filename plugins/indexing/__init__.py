@@ -50,6 +50,10 @@ def lower_index_select(b: api.Builder, x: api.Node, dim: int, index: api.Node) -
     return b.take(x, dim, b.reshape(index, [index.size])) if x.rank else x
 
 
+def lower_take(b: api.Builder, x: api.Node, index: api.Node) -> api.Node:
+    return lower_index(b, b.reshape(x, [x.size]), [index])
+
+
 def written(b: api.Builder, x: api.Node, index: api.Node, new: api.Node, accumulate: bool) -> api.Node:
     """x [N,K,C] with the rows of new [N,W,C] put at, or added to, the rows index [N,W].
 
@@ -147,6 +151,7 @@ def armpipe_visitors() -> list[api.Visitor]:
     return [
         api.Visitor(api.aten("index _unsafe_index"), lower_index),
         api.Visitor("aten.index_select", lower_index_select),
+        api.Visitor("aten.take", lower_take),
         api.Visitor(api.aten("index_put _unsafe_index_put"), lower_index_put),
         api.Visitor("aten.index_copy", lower_index_copy),
         api.Visitor("aten.index_add", partial(lower_index_copy, add=True)),
@@ -160,6 +165,6 @@ def armpipe_visitors() -> list[api.Visitor]:
 def armpipe_support_checks() -> list[api.SupportCheck]:
     return [
         api.constant_indices(api.aten("index _unsafe_index"), "indices"),
-        api.constant_indices("aten.index_select", "index"),
+        api.constant_indices(api.aten("index_select take"), "index"),
         api.SupportCheck(api.aten("scatter scatter_reduce"), other_reduction, limit="It may replace or add."),
     ]

@@ -28,6 +28,12 @@ def lower_addmm(b: api.Builder, x: api.Node, mat1: api.Node, mat2: api.Node, bet
     return b.add(product, b.mul(x, beta)) if beta else product
 
 
+def lower_baddbmm(
+    b: api.Builder, x: api.Node, batch1: api.Node, batch2: api.Node, beta: float, alpha: float
+) -> api.Node:
+    return lower_addmm(b, x, batch1, batch2, beta, alpha)
+
+
 @api.hookimpl
 def armpipe_visitors() -> list[api.Visitor]:
     return [
@@ -35,4 +41,5 @@ def armpipe_visitors() -> list[api.Visitor]:
         api.Visitor("aten.matmul", lower_matmul),
         api.Visitor(api.aten("mm bmm"), lower_mm),
         api.Visitor("aten.addmm", lower_addmm),
+        api.Visitor("aten.baddbmm", lower_baddbmm),
     ]

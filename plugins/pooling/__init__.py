@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -60,6 +61,37 @@ def lower_max_pool(
     return channels_last(b, x, axes, pool)
 
 
+def lower_max_pool_with_indices(b: api.Builder, x: api.Node, *, axes: int, **window: Any) -> list[api.Node]:
+    """The index is that of the first largest cell among a window's, which are gathered side by side."""
+    peaks = lower_max_pool(b, x, axes=axes, **window)
+    sizes = x.shape[-axes:]
+    spelt = (window["kernel_size"], window["stride"] or window["kernel_size"], window["padding"], window["dilation"])
+    lines = []
+    for size, count, kernel, step, padding, gap in zip(
+        sizes, peaks.shape[-axes:], *(api.per_axis(entry, axes) for entry in spelt), strict=True
+    ):
+        cells = np.arange(count)[:, None] * step - padding + np.arange(kernel) * gap
+        inside = (cells >= 0) & (cells < size)
+        first = np.take_along_axis(cells, inside.argmax(1)[:, None], 1)
+        lines.append(np.where(inside, cells, first))  # In place of padding a cell repeats.
+    places = lines[0] if axes == 1 else lines[0][:, None, :, None] * sizes[1] + lines[1][None, :, None, :]
+    places = places.reshape(*peaks.shape[-axes:], -1)
+    winner = b.aten("argmax", b.take(b.reshape(x, (*x.shape[:-axes], -1)), -1, places), -1, True)
+    is_winner = b.equal(winner, b.const(np.arange(places.shape[-1]), api.DType.INT32))
+    return [peaks, b.reduce("MAX", b.select(is_winner, b.const(places, api.DType.INT32), 0), -1, keepdim=False)]
+
+
+def lower_pool_3d(b: api.Builder, x: api.Node, *, pool: Callable[..., api.Node], **window: Any) -> api.Node:
+    """A pool over height and width, and then one over depth."""
+    window["stride"] = window["stride"] or window["kernel_size"]
+    spelt = {key: api.per_axis(sizes, 3) for key, sizes in window.items() if isinstance(sizes, list)}
+    planes = pool(b, x, axes=2, **window | {key: sizes[1:] for key, sizes in spelt.items()})
+    if window.get("divisor_override"):
+        window["divisor_override"] = 1
+    lines = pool(b, b.move_axis(planes, -3, -1), axes=1, **window | {key: sizes[:1] for key, sizes in spelt.items()})
+    return b.move_axis(lines, -1, -3)
+
+
 def lower_avg_pool(
     b: api.Builder,
     x: api.Node,
@@ -107,11 +139,24 @@ def lower_adaptive_avg_pool(b: api.Builder, x: api.Node, output_size: list[int])
     return x
 
 
+def lower_adaptive_max_pool(b: api.Builder, x: api.Node, output_size: list[int]) -> list[api.Node | None]:
+    for axis, count in enumerate(output_size, start=x.rank - len(output_size)):
+        size = x.shape[axis]
+        windows = (b.slice(x, axis, i * size // count, -(-(i + 1) * size // count)) for i in range(count))
+        x = x if count == size else b.concat([b.reduce("MAX", window, axis) for window in windows], axis)
+    return [x, None]
+
+
 @api.hookimpl
 def armpipe_visitors() -> list[api.Visitor]:
     adaptive = api.aten("adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d _adaptive_avg_pool2d")
+    adaptive.append("aten._adaptive_avg_pool3d")
     return [
         *(api.Visitor(f"aten.max_pool{n}d", partial(lower_max_pool, axes=n)) for n in (1, 2)),
+        *(api.Visitor(f"aten.max_pool{n}d_with_indices", partial(lower_max_pool_with_indices, axes=n)) for n in (1, 2)),
+        api.Visitor("aten.max_pool3d", partial(lower_pool_3d, pool=lower_max_pool)),
+        api.Visitor("aten.avg_pool3d", partial(lower_pool_3d, pool=lower_avg_pool), types=api.FLOATS),
+        *(api.Visitor(f"aten.adaptive_max_pool{n}d", lower_adaptive_max_pool) for n in (1, 2, 3)),
         *(api.Visitor(f"aten.avg_pool{n}d", partial(lower_avg_pool, axes=n), types=api.FLOATS) for n in (1, 2)),
         api.Visitor(adaptive, lower_adaptive_avg_pool, types=api.FLOATS),
     ]
