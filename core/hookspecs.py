@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 import pluggy
 
-from .records import Rewrite, SupportCheck, Visitor
+from .records import Format, Rewrite, SupportCheck, Visitor
 
 hookspec = pluggy.HookspecMarker("armpipe")
 hookimpl = pluggy.HookimplMarker("armpipe")
@@ -28,4 +28,10 @@ def armpipe_rewrites() -> Iterable[Rewrite]:
 @hookspec
 def armpipe_support_checks() -> Iterable[SupportCheck]:
     """The limits of the plugin's operators. A layer that fails any check stays on the CPU."""
+    raise NotImplementedError
+
+
+@hookspec
+def armpipe_formats() -> Iterable[Format]:
+    """The files that the plugin makes of a finished build for an NPU. Two formats of one name are a conflict."""
     raise NotImplementedError

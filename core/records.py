@@ -1,9 +1,10 @@
 """What plugins hand to the core."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
+from .firmware.view import Firmware
 from .ir.dtypes import DType
 
 FLOATS = (DType.FP32, DType.FP16, DType.BF16)
@@ -67,3 +68,11 @@ class SupportCheck(Record):
     """Why a call cannot be taken, or None: `function(**arguments)`, or `function(node)` on the finished TOSA."""
 
     limit: str  # The limit as a sentence, for `list-ops`.
+
+
+@dataclass(frozen=True)
+class Format:
+    """An output format: `function(firmware)` gives files by name, without folders, or raises `ArmpipeError`."""
+
+    name: str  # What `--emit` calls it.
+    function: Callable[[Firmware], Mapping[str, bytes]]

@@ -11,11 +11,16 @@ import pluggy
 
 from . import hookspecs
 from .errors import PluginError
-from .records import Record, Rewrite, SupportCheck, Visitor
+from .records import Format, Record, Rewrite, SupportCheck, Visitor
 from .targets import Target
 
 AnyRecord = TypeVar("AnyRecord", bound=Record)
-_HOOKS = {"armpipe_visitors": Visitor, "armpipe_rewrites": Rewrite, "armpipe_support_checks": SupportCheck}
+_HOOKS = {
+    "armpipe_visitors": Visitor,
+    "armpipe_rewrites": Rewrite,
+    "armpipe_support_checks": SupportCheck,
+    "armpipe_formats": Format,
+}
 
 
 def packet(op: str) -> str:
@@ -29,9 +34,12 @@ class Registry:
     def __init__(self, plugins: Mapping[str, object], broken: Mapping[str, str] | None = None) -> None:
         self.broken = dict(broken or {})
         self.records: list[tuple[str, Record]] = []
+        self.formats: list[tuple[str, Format]] = []
         for name, plugin in plugins.items():
             try:
-                self.records += [(name, record) for record in _records_of(name, plugin)]
+                given = _records_of(name, plugin)
+                self.records += [(name, record) for record in given if isinstance(record, Record)]
+                self.formats += [(name, record) for record in given if isinstance(record, Format)]
             except Exception as error:
                 self.broken[name] = f"{type(error).__name__}: {error}"
         self.records.sort(key=lambda entry: (entry[1].name, entry[0]))
@@ -72,12 +80,12 @@ class Registry:
                     self.broken[name] = f"importing {record.imports}: {type(error).__name__}: {error}"
 
 
-def _records_of(name: str, plugin: object) -> list[Record]:
+def _records_of(name: str, plugin: object) -> list[Record | Format]:
     manager = pluggy.PluginManager("armpipe")
     manager.add_hookspecs(hookspecs)
     manager.register(plugin, name)
     manager.check_pending()
-    records: list[Record] = []
+    records: list[Record | Format] = []
     for hook, kind in _HOOKS.items():
         given = [record for result in getattr(manager.hook, hook)() for record in result]
         if not all(isinstance(record, kind) for record in given):

@@ -1,13 +1,15 @@
 """Putting compiled partitions and CPU work together as a build."""
 
 import re
-from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from importlib.metadata import version
+from itertools import zip_longest
 from typing import Any
 
 from ..backend.artefact import Artefact
+from ..backend.board import Board
 from ..frontend.program import Program
 from ..frontend.samples import npz_bytes, stored_as
 from ..ir.dtypes import Array, DType
@@ -72,7 +74,9 @@ class _Contents:
     names: Names
     files: dict[str, bytes] = field(default_factory=dict)
     constants: dict[str, Array] = field(default_factory=dict)
-    ports: dict[str, Port] = field(default_factory=dict)
+    # The forms in which each value is written and then read.
+    forms: dict[str, list[Port]] = field(default_factory=lambda: defaultdict(list))
+    on_cpu: dict[str, Port] = field(default_factory=dict)
     steps: list[dict[str, Any]] = field(default_factory=list)
     partitions: list[dict[str, Any]] = field(default_factory=list)
 
@@ -81,19 +85,50 @@ class _Contents:
             self.constants[self.names[node]] = node.value.astype(stored_as(node.dtype))
         return self.names[node]
 
+    def plain(self, name: str, node: Node) -> Port:
+        """A tensor as the CPU holds it."""
+        dtype = self.names.model_types.get(name, node.dtype)
+        return Port(name, node.shape, DType.INT32 if dtype is DType.INT64 else dtype, None, None, dtype)
+
+    def cpu_value(self, node: Node) -> str:
+        name = self.value(node)
+        self.on_cpu[name] = self.plain(name, node)
+        self.forms[name].append(self.on_cpu[name])
+        return name
+
     def add_cpu_call(self, node: Node, users: Sequence[Node]) -> None:
-        picked = {user.attrs["index"]: self.names[user] for user in users if user.op == PICK}
+        picked = {user.attrs["index"]: self.cpu_value(user) for user in users if user.op == PICK}
         outputs = (
-            [picked.get(i) for i in range(node.attrs["results"])] if "results" in node.attrs else [self.names[node]]
+            [picked.get(i) for i in range(node.attrs["results"])] if "results" in node.attrs else [self.cpu_value(node)]
         )
-        self.steps.append(cpu.describe(node) | {"inputs": list(map(self.value, node.inputs)), "outputs": outputs})
+        self.steps.append(cpu.describe(node) | {"inputs": list(map(self.cpu_value, node.inputs)), "outputs": outputs})
 
     def add_partition(self, partition: Partition) -> None:
         index, artefact, part = len(self.partitions), partition.artefact, partition.part
         names = self.names.of_ports(part)
-        inputs = self._ports(names[0], part.inputs, artefact.graph.inputs, partition.quantised.input_grids)
-        outputs = self._ports(names[1], part.outputs, artefact.graph.outputs, partition.quantised.output_grids)
-        entry: dict[str, Any] = {"vela_flags": [], "inputs": inputs, "outputs": outputs}
+        quantised, written = partition.quantised, artefact.graph
+        inputs = self._ports(
+            names[0], part.inputs, written.inputs, quantised.input_grids, getattr(quantised, "input_axes", ())
+        )
+        outputs = self._ports(
+            names[1], part.outputs, written.outputs, quantised.output_grids, getattr(quantised, "output_axes", ())
+        )
+        for position in (
+            position for position, is_image in enumerate(getattr(quantised, "input_unsigned", ())) if is_image
+        ):
+            inputs[position] = replace(
+                inputs[position], dtype=DType.UINT8, scale=None, zero_point=None, model_dtype=DType.UINT8
+            )
+            self.names.model_types[inputs[position].name] = DType.UINT8
+        for port in (*inputs, *outputs):
+            self.forms[port.name].append(port)
+        read = {operand for node in written.nodes() for operand in node.inputs}
+        entry: dict[str, Any] = {
+            "vela_flags": [],
+            "inputs": [port.to_json() for port in inputs],
+            "outputs": [port.to_json() for port in outputs],
+            "unread": [name for name, node in zip(names[0], written.inputs, strict=True) if node not in read],
+        }
         for key, (suffix, content) in artefact.files.items():
             entry[key] = f"partition{index}{suffix}"
             self.files[entry[key]] = content
@@ -103,23 +138,34 @@ class _Contents:
         self.steps.append({"partition": index, "inputs": names[0], "outputs": names[1]})
 
     def _ports(
-        self, names: list[str], real: list[Node], written: list[Node], grids: list[Grid | None]
-    ) -> list[dict[str, Any]]:
-        entries = []
-        for name, before, after, grid in zip(names, real, written, grids, strict=True):
+        self,
+        names: list[str],
+        real: list[Node],
+        written: list[Node],
+        grids: list[Grid | None],
+        axes: Sequence[tuple[int, ...] | None],
+    ) -> list[Port]:
+        ports = []
+        for name, before, after, grid, order in zip_longest(names, real, written, grids, axes):
             scale, zero_point = (grid.scale, grid.zero_point) if grid else (None, None)
-            port = Port(
-                name, after.shape, after.dtype, scale, zero_point, self.names.model_types.get(name, before.dtype)
-            )
-            self.ports.setdefault(name, port)
-            entries.append(port.to_json())
-        return entries
+            model_dtype = self.names.model_types.get(name, before.dtype)
+            ports.append(Port(name, after.shape, after.dtype, scale, zero_point, model_dtype, order))
+        return ports
 
-    def model_port(self, name: str, node: Node, value: str) -> dict[str, Any]:
-        """A port of the model: that of the partition which has the tensor, or as it is if only the CPU does."""
-        dtype = self.names.model_types[name]
-        plain = Port(name, node.shape, DType.INT32 if dtype is DType.INT64 else dtype, None, None, dtype)
-        return self.ports.get(value, plain).to_json() | {"name": name, "model_dtype": str(dtype)}
+    def input_port(self, name: str, node: Node, results: Sequence[str]) -> Port:
+        """The form in which the model takes a tensor: its readers' if they agree, or else PyTorch's own."""
+        agreed = len(set(self.forms[name])) == 1 and name not in results
+        self.forms[name] = [self.forms[name][0] if agreed else self.plain(name, node)]
+        return self.forms[name][0]
+
+    def output_port(self, name: str, node: Node, value: str) -> Port:
+        """The form in which the model gives a tensor: that in which it was written."""
+        port = self.forms[value][0] if self.forms[value] else self.plain(name, node)
+        return replace(port, name=name, model_dtype=self.names.model_types[name])
+
+
+def _entries(ports: Sequence[Port], model_names: Iterable[str]) -> list[dict[str, Any]]:
+    return [port.to_json() | {"model_name": name} for port, name in zip(ports, model_names, strict=False)]
 
 
 _COSTS = ("cycles", "ram_bytes", "flash_bytes")
@@ -132,6 +178,7 @@ def assemble(
     steps: Sequence[Partition | Node],
     target: Target,
     reasons: Mapping[Origin, str],
+    board: Board | None = None,
 ) -> Build:
     contents, users = _Contents(names), graph.users()
     partitions = [step for step in steps if isinstance(step, Partition)]
@@ -142,11 +189,11 @@ def assemble(
         elif step.op != PICK:
             contents.add_cpu_call(step, users[step])
     results = list(map(contents.value, graph.outputs)) if on_cpu else names.outputs
-    inputs = list(map(contents.model_port, names.inputs, graph.inputs, names.inputs))
-    outputs = list(map(contents.model_port, names.outputs, graph.outputs, results))
+    inputs = [contents.input_port(*end, results) for end in zip(names.inputs, graph.inputs, strict=True)]
+    outputs = list(map(contents.output_port, names.outputs, graph.outputs, results))
     state = inputs[len(program.input_names) :]
     for port, first in zip(state, program.state.values(), strict=True):
-        contents.constants[port["name"]] = first.astype(stored_as(DType(port["model_dtype"])))
+        contents.constants[port.name] = first.astype(stored_as(port.model_dtype))
     if contents.constants:
         contents.files[CONSTANTS] = npz_bytes(contents.constants)
     written = [node for partition in partitions for node in partition.artefact.graph.nodes()]
@@ -160,12 +207,13 @@ def assemble(
         "versions": {name: version(name) for name in ("armpipe", "torch", "tosa-tools", "ethos-u-vela")},
         "profiles": sorted(filter(str.isupper, needs)),
         "extensions": sorted(filter(str.islower, needs)),
-        "inputs": inputs[: len(program.input_names)],
-        "outputs": outputs[: len(program.output_names)],
-        "state": state,
+        "inputs": _entries(inputs, program.input_names),
+        "outputs": _entries(outputs, program.output_names),
+        "state": _entries(state, program.state),
         "partitions": contents.partitions,
         "steps": contents.steps,
         "results": results,
+        "values": {name: port.to_json() for name, port in contents.on_cpu.items()},
         "operators": operators,
         "cpu_ops": dict(Counter(origin.op for origin in on_cpu)),
         "cpu_layers": [
@@ -178,4 +226,7 @@ def assemble(
     if target.is_npu:
         report |= {key: sum(entry[key] for entry in contents.partitions) for key in _COSTS}
         report["ram_bytes"] = max((entry["ram_bytes"] for entry in contents.partitions), default=0)
+    if board:
+        report["board"] = board.to_json()
+        contents.files |= {"board.ini": board.sections.encode()} if board.sections else {}
     return Build(report, contents.files)

@@ -8,6 +8,7 @@ from ..frontend import calls
 from ..ir.dtypes import Array, DType
 from ..ir.graph import Node, Origin
 from ..tosa.evaluate import to_numpy, to_torch
+from .runner import restored
 
 
 def describe(node: Node) -> dict[str, Any]:
@@ -23,22 +24,9 @@ def describe(node: Node) -> dict[str, Any]:
 def run(step: dict[str, Any], inputs: Sequence[Array]) -> list[Array | None]:
     """The results of a stored call, in order."""
     registry.installed().register_custom_operators()
-    arguments = {name: _restored(value) for name, value in step["arguments"].items()}
+    arguments = {name: restored(value, calls.Slot) for name, value in step["arguments"].items()}
     results = calls.run_call(step["op"], arguments, [to_torch(values) for values in inputs], Origin(step["layer"]))
     return [
         None if result is None else to_numpy(result)
         for result in (results if isinstance(results, tuple | list) else [results])
     ]
-
-
-def _restored(value: Any) -> Any:
-    match value:
-        case {"input": index, "dtype": dtype}:
-            return calls.Slot(index, DType(dtype))
-        case {"dtype": dtype}:
-            return DType(dtype)
-        case {"float": number}:
-            return float(number)
-        case list():
-            return [_restored(item) for item in value]
-    return value

@@ -1,67 +1,163 @@
-"""Reading and replacing a build's folder."""
+"""Reading and replacing a build's folder.
+
+The folder itself stays, with the user's files and any shell that is in it. A new build is written in full to a
+draft folder inside it. One rename then marks the draft as ready, and only after that do its files move into place.
+If the process dies before the rename the earlier build is untouched; if after, the next reader finishes the move.
+"""
 
 import json
 import os
 import shutil
-import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from ..errors import ArmpipeError
+from .ports import Port
 
 FORMAT = 1
 REPORT = "report.json"
+_LOCK, _DRAFT, _READY = ".armpipe-lock", ".armpipe-draft", ".armpipe-ready"
+_CLUTTER = {".DS_Store", ".gitignore", ".gitkeep", "Thumbs.db", "desktop.ini", "lost+found"}
+
+
+def is_plain_name(name: object) -> bool:
+    """Whether a build may have a file of this name."""
+    return isinstance(name, str) and name not in ("", REPORT) and name[0] != "." and set(name).isdisjoint("/\\:\0")
 
 
 def read_report(folder: Path) -> dict[str, Any]:
+    path = folder / REPORT
     try:
-        report: dict[str, Any] = json.loads((folder / REPORT).read_bytes())
-        version, _ = int(report["format"]), list(report["files"])
-    except (OSError, ValueError, KeyError, TypeError):
-        raise ArmpipeError(f"{folder} holds no build: it has no readable {REPORT} from armpipe") from None
-    if version > FORMAT:
-        raise ArmpipeError(f"{folder} is a build of format {version}, and this armpipe reads {FORMAT}; upgrade armpipe")
+        report: dict[str, Any] = json.loads(path.read_bytes())
+        if (version := report["format"]) > FORMAT:
+            raise ArmpipeError(f"{path} has format {version}, and this armpipe reads {FORMAT}; upgrade armpipe")
+        if not isinstance(report["files"], list) or not all(map(is_plain_name, report["files"])):
+            raise ValueError("it lists files outside the folder")
+    except (FileNotFoundError, NotADirectoryError):
+        raise ArmpipeError(f"{folder} holds no build: it has no {REPORT}") from None
+    except OSError as error:
+        raise ArmpipeError(f"cannot read {path}: {error.strerror}") from None
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
+        raise _damaged(path, error) from None
     return report
 
 
+def _damaged(path: Path, error: Exception) -> ArmpipeError:
+    cause = f"it lacks {error}" if isinstance(error, KeyError) else error
+    return ArmpipeError(f"{path} is damaged, or not armpipe's ({cause}); compile again into an empty or new folder")
+
+
 def read(folder: Path) -> tuple[dict[str, Any], dict[str, bytes]]:
-    report = read_report(folder)
-    try:
-        return report, {name: (folder / name).read_bytes() for name in report["files"]}
-    except OSError as error:
-        raise ArmpipeError(f"the build in {folder} is incomplete ({error}); compile it again") from None
+    with locked(folder):
+        report = read_report(folder)
+        try:
+            files = {name: (folder / name).read_bytes() for name in report["files"]}
+            _check_references(report, files)
+        except OSError as error:
+            cause = f"{Path(error.filename).name}: {error.strerror}"
+            raise ArmpipeError(f"the build in {folder} is incomplete ({cause}); compile it again") from None
+        except (ValueError, LookupError, TypeError, AttributeError) as error:
+            raise _damaged(folder / REPORT, error) from None
+    return report, files
+
+
+def _check_references(report: Mapping[str, Any], files: Mapping[str, bytes]) -> None:
+    """Look up what `run` and `emit` will."""
+    partitions = [report["partitions"][step["partition"]] for step in report["steps"] if "op" not in step]
+    for part in (report, *partitions):
+        for entry in (*part["inputs"], *part["outputs"], *part.get("state", ())):
+            Port.from_json(entry)
+    for partition in partitions:
+        if not files[partition["tosa"]]:
+            raise ValueError(f"{partition['tosa']} is empty")
+    if not report["target"] or len(report["results"]) != len(report["outputs"]) + len(report["state"]):
+        raise ValueError("its target or its results are missing")
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Keep other processes from a build, and finish a replacement that one of them left half done."""
+    with ExitStack() as stack:
+        if any(os.path.exists(folder / name) for name in (REPORT, _READY)):
+            with suppress(OSError):  # A folder that cannot be written can still be read.
+                stack.enter_context(_lock(folder))
+            with _writing(folder):
+                _move_into_place(folder)
+        yield
 
 
 def check_replaceable(folder: Path) -> None:
-    """Refuse a folder that holds anything but an earlier build."""
-    if folder.exists() and (not folder.is_dir() or (any(folder.iterdir()) and not (folder / REPORT).exists())):
-        raise ArmpipeError(f"{folder} exists and is no build; choose an empty or new folder")
+    """Refuse a folder that cannot be written, or that holds anything but an earlier build."""
+    with _writing(folder):
+        nearest = next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
+        if not nearest.is_dir():
+            raise ArmpipeError(f"cannot write {folder}: {nearest} is not a folder")
+        if not os.access(nearest, os.W_OK | os.X_OK):
+            raise ArmpipeError(f"cannot write {folder}: {nearest} is read-only")
+        present = set(os.listdir(folder)) if nearest == folder else set()
+        if REPORT in present:
+            read_report(folder)
+        elif _READY not in present and present - {_LOCK, _DRAFT, *_CLUTTER}:
+            raise ArmpipeError(f"{folder} exists and is no build; choose an empty or new folder")
 
 
 def write(folder: Path, report: Mapping[str, Any], files: Mapping[str, bytes]) -> None:
     """Put a build in place of the earlier one, which stays whole until the new one is complete."""
-    folder = folder.resolve()
-    check_replaceable(folder)
-    earlier = {REPORT, *read_report(folder)["files"]} if (folder / REPORT).exists() else set()
-    listed = {**report, "files": sorted(files)}
+    if not os.path.exists(folder / _LOCK):  # A folder that is not ours is refused before a lock is put in it.
+        check_replaceable(folder)
+    listed = json.dumps({**report, "files": sorted(files)}, indent=1).encode()
+    with _writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        with _lock(folder):
+            _move_into_place(folder)
+            check_replaceable(folder)
+            if theirs := sorted(name for name in files.keys() - _owned(folder) if os.path.lexists(folder / name)):
+                raise ArmpipeError(f"{folder / theirs[0]} is in the way, and armpipe did not write it; move it")
+            draft = folder / _DRAFT
+            shutil.rmtree(draft, ignore_errors=True)
+            try:
+                draft.mkdir()
+                for name, content in {**files, REPORT: listed}.items():
+                    with (draft / name).open("wb") as file:
+                        file.write(content)
+                        file.flush()
+                        os.fsync(file.fileno())
+                draft.rename(folder / _READY)
+                _move_into_place(folder)
+            finally:  # Also after Ctrl-C: back if the draft was not ready, and on to the end if it was.
+                shutil.rmtree(draft, ignore_errors=True)
+                _move_into_place(folder)
+
+
+def _owned(folder: Path) -> set[str]:
+    return set(read_report(folder)["files"]) if (folder / REPORT).exists() else set()
+
+
+def _move_into_place(folder: Path) -> None:
+    """Finish a replacement from any point in it. The report moves last, as the old one lists what must go."""
+    ready = folder / _READY
+    if (ready / REPORT).exists():
+        new = _owned(ready)
+        for name in _owned(folder) - new:
+            (folder / name).unlink(missing_ok=True)
+        for name in (*sorted(new), REPORT):
+            if (ready / name).exists():
+                (ready / name).replace(folder / name)
+    if ready.exists():
+        ready.rmdir()
+
+
+def _lock(folder: Path) -> Any:
+    from filelock import FileLock  # It imports asyncio, which --help need not wait for.
+
+    return FileLock(folder.resolve() / _LOCK, is_singleton=True)
+
+
+@contextmanager
+def _writing(folder: Path) -> Iterator[None]:
     try:
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=f".{folder.name}.", dir=folder.parent) as scratch:
-            new, old = Path(scratch, "new"), Path(scratch, "old")
-            new.mkdir()
-            if folder.exists():  # The user's own files stay.
-                shutil.copytree(
-                    folder,
-                    new,
-                    symlinks=True,
-                    ignore=lambda where, _: earlier if where == str(folder) else (),
-                    dirs_exist_ok=True,
-                )
-            for name, content in {**files, REPORT: json.dumps(listed, indent=1).encode()}.items():
-                (new / name).write_bytes(content)
-            if folder.exists():
-                os.rename(folder, old)
-            os.rename(new, folder)
+        yield
     except OSError as error:
         raise ArmpipeError(f"cannot write {folder}: {error.strerror}") from None

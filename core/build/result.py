@@ -1,6 +1,7 @@
 """A finished build."""
 
 import os
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -30,6 +31,13 @@ class Build:
 
     def run(self, inputs: Any) -> list[Array]:
         """Run the emitted files on samples, in any form that calibration takes. Each output is stacked over them."""
-        ports = map(Port.from_json, self.report["inputs"])
-        data = samples.read(inputs, {port.name: (port.shape, port.model_dtype) for port in ports}, finite=False)
+        ports = {entry.get("model_name", entry["name"]): Port.from_json(entry) for entry in self.report["inputs"]}
+        signature = {name: (port.model_shape, port.model_dtype) for name, port in ports.items()}
+        data = samples.read(inputs, signature, finite=False)
         return runner.run(self.report, self.files, data, partial(execute, self.report, self.files))
+
+    def emit(self, formats: str | Iterable[str], *, name: str | None = None) -> "Build":
+        """This build with the files of output formats, such as "c,tflite". `name` is what firmware calls the model."""
+        from ..firmware.formats import with_formats  # It imports this module.
+
+        return with_formats(self, formats, name)

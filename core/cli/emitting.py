@@ -1,0 +1,32 @@
+"""armpipe emit"""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ..build import folder
+from ..build.result import Build
+from ..errors import ArmpipeError
+from ..firmware.formats import check_formats
+from .console import results
+
+
+def emit_command(
+    build: Annotated[Path, typer.Argument(help="A build folder, which gets the files.")],
+    formats: Annotated[list[str], typer.Option("--format", "-f", help="Such as c, tflite or pte; or several: c,pte.")],
+    name: Annotated[str | None, typer.Option(help="What firmware calls the model, if not as before.")] = None,
+) -> None:
+    """Add the files that firmware links to a finished build.
+
+    Example: armpipe emit out --format c,tflite,pte
+    """
+    chosen = check_formats(formats)
+    if not chosen:
+        raise ArmpipeError("--format names no format; give one such as c")
+    with folder.locked(build):
+        emitted = Build.load(build).emit(list(chosen), name=name)
+        emitted.save(build)
+    for key in chosen:
+        for file in emitted.report["emitted"][key]:
+            results().print(str(build / file))

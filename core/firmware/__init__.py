@@ -1,0 +1,1 @@
+"""Turning a finished build into the files that firmware links."""
