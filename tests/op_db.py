@@ -22,14 +22,8 @@ from armpipe.build.selfcheck import sqnr
 from armpipe.errors import PluginError
 from helpers import FP, Function, as_array
 
-RIGHT, COARSE, DECLINED, WRONG, CRASHED, SKIPPED = VERDICTS = [
-    "right",
-    "coarse",
-    "declined",
-    "wrong",
-    "crashed",
-    "skipped",
-]
+VERDICTS = ("right", "coarse", "declined", "wrong", "crashed", "skipped")
+RIGHT, COARSE, DECLINED, WRONG, CRASHED, SKIPPED = VERDICTS
 LARGEST_SAMPLE = 20_000  # Elements.
 QUANTISED_DB = 20
 
@@ -87,11 +81,13 @@ def judge(op, sample, target):
     except Exception as error:
         return SKIPPED, str(error)
     columns = tuple(x[None] for x in inputs)
+    build = None
     try:
         build = armpipe.compile(program, target=target, calibration=None if "FP" in target or not inputs else columns)
         results = [column[0] for column in build.run(columns)]
     except Exception as error:
-        if isinstance(error, armpipe.ArmpipeError) and not isinstance(error, PluginError):
+        on_purpose = isinstance(error, armpipe.ArmpipeError) and not isinstance(error, PluginError)
+        if on_purpose and (build is None or "undefined" in str(error)):  # Such as a division by zero.
             return DECLINED, str(error)
         return CRASHED, "".join(traceback.format_exception(error.__cause__ or error, limit=-2))
     report = build.report

@@ -62,8 +62,12 @@ def import_program(exported: ExportedProgram) -> Program:
     names = _output_names(exported, len(returned), taken={*inputs, *state})
     outputs = {name: value for name, value in zip(names, returned, strict=True) if isinstance(value, Node)}
     updates = {spec.target: value for spec, value in results if spec.kind is OutputKind.BUFFER_MUTATION}
+    changed = [spec.target for spec, _ in results if spec.kind is OutputKind.USER_INPUT_MUTATION]
+    notices += [f"the model changes its input {name} in place; the build gives only its outputs" for name in changed]
     if not outputs:
         raise ArmpipeError("the model returns no tensor")
+    if empty := [name for name, node in (inputs | outputs).items() if not node.size]:
+        raise ArmpipeError(f"{empty[0]} has no elements, and TOSA has no such tensors; export the model without it")
     graph = Graph([*inputs.values(), *state.values()], [*outputs.values(), *(updates[name] for name in state)])
     first_values = {name: constant(stored[name], node.origin).value for name, node in state.items()}
     return Program(graph, list(inputs), list(outputs), first_values, notices)

@@ -17,6 +17,10 @@ def lower_dropout(b: api.Builder, x: api.Node, p: float, train: bool) -> api.Nod
     return x
 
 
+def lower_native_dropout(b: api.Builder, x: api.Node, p: float, train: bool | None) -> list[api.Node]:
+    return [lower_dropout(b, x, p, train is not False), b.full(x.shape, True, api.DType.BOOL)]
+
+
 @api.hookimpl
 def armpipe_visitors() -> list[api.Visitor]:
     unchanged = "alias alias_copy clone contiguous detach detach_copy lift_fresh_copy positive"
@@ -24,4 +28,5 @@ def armpipe_visitors() -> list[api.Visitor]:
         api.Visitor(api.aten(f"to _to_copy type_as {unchanged}"), lower_to),
         api.Visitor("aten.copy", lower_copy),
         api.Visitor(api.aten("dropout feature_dropout alpha_dropout feature_alpha_dropout"), lower_dropout),
+        api.Visitor("aten.native_dropout", lower_native_dropout),
     ]

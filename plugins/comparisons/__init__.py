@@ -42,6 +42,11 @@ def lower_nan_to_num(
     return b.select(b.equal(x, -math.inf), lowest if neginf is None else neginf, x)
 
 
+def lower_ignoring_nan(b: api.Builder, x: api.Node, other: api.Node, *, name: str) -> api.Node:
+    result = b.elementwise(name, x, other)
+    return b.select(lower_isnan(b, x), other, b.select(lower_isnan(b, other), x, result))
+
+
 def lower_where(b: api.Builder, condition: api.Node, x: api.Operand, other: api.Operand) -> api.Node:
     return b.select(condition, x, other)
 
@@ -61,6 +66,8 @@ def armpipe_visitors() -> list[api.Visitor]:
         api.Visitor(api.aten("le less_equal"), partial(lower_compare, name="GREATER_EQUAL", swap=True)),
         api.Visitor(api.aten("maximum max.other"), partial(lower_compare, name="MAXIMUM")),
         api.Visitor(api.aten("minimum min.other"), partial(lower_compare, name="MINIMUM")),
+        api.Visitor("aten.fmax", partial(lower_ignoring_nan, name="MAXIMUM")),
+        api.Visitor("aten.fmin", partial(lower_ignoring_nan, name="MINIMUM")),
         api.Visitor("aten.isnan", lower_isnan),
         api.Visitor("aten.isinf", lower_isinf),
         api.Visitor("aten.isfinite", lower_isfinite),

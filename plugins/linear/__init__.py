@@ -24,7 +24,7 @@ def lower_mm(b: api.Builder, x: api.Node, mat2: api.Node) -> api.Node:
 
 
 def lower_addmm(b: api.Builder, x: api.Node, mat1: api.Node, mat2: api.Node, beta: float, alpha: float) -> api.Node:
-    product = b.mul(b.matmul(mat1, mat2), alpha)
+    product = b.mul(lower_matmul(b, mat1, mat2), alpha)
     return b.add(product, b.mul(x, beta)) if beta else product
 
 
@@ -32,6 +32,17 @@ def lower_baddbmm(
     b: api.Builder, x: api.Node, batch1: api.Node, batch2: api.Node, beta: float, alpha: float
 ) -> api.Node:
     return lower_addmm(b, x, batch1, batch2, beta, alpha)
+
+
+def lower_addmv(b: api.Builder, x: api.Node, mat: api.Node, vec: api.Node, beta: float, alpha: float) -> api.Node:
+    return lower_addmm(b, x, mat, vec, beta, alpha)
+
+
+def lower_bilinear(
+    b: api.Builder, input1: api.Node, input2: api.Node, weight: api.Node, bias: api.Node | None
+) -> api.Node:
+    product: api.Node = b.aten("einsum", "...i,oij,...j->...o", [input1, weight, input2])
+    return b.add(product, bias) if bias else product
 
 
 @api.hookimpl
@@ -42,4 +53,6 @@ def armpipe_visitors() -> list[api.Visitor]:
         api.Visitor(api.aten("mm bmm"), lower_mm),
         api.Visitor("aten.addmm", lower_addmm),
         api.Visitor("aten.baddbmm", lower_baddbmm),
+        api.Visitor("aten.addmv", lower_addmv),
+        api.Visitor("aten.bilinear", lower_bilinear),
     ]

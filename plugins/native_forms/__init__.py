@@ -43,6 +43,11 @@ def lower_batch_norm(
     return [y, *(statistics(b, x, [0, *range(2, x.rank)], eps, keepdim=False) if training else unused)]
 
 
+def refuse_training(b: api.Builder, **_: object) -> api.Node:
+    """These forms update the running statistics."""
+    raise api.ArmpipeError("a batch norm is in training mode; call model.eval() before torch.export.export")
+
+
 def lower_safe_softmax(b: api.Builder, x: api.Node, dim: int, dtype: api.DType | None) -> api.Node:
     """A line that is masked throughout gives zeros."""
     x = b.cast(x, dtype or x.dtype)
@@ -109,6 +114,9 @@ def armpipe_visitors() -> list[api.Visitor]:
         api.Visitor("aten.native_layer_norm", lower_layer_norm, types=api.FLOATS),
         api.Visitor("aten.native_group_norm", lower_group_norm, types=api.FLOATS),
         api.Visitor(batch_norms, lower_batch_norm, types=api.FLOATS),
+        api.Visitor(
+            api.aten("_native_batch_norm_legit_functional _batch_norm_with_update_functional"), refuse_training
+        ),
         api.Visitor("aten._safe_softmax", lower_safe_softmax),
         api.Visitor("aten._native_multi_head_attention", lower_multi_head_attention, types=api.FLOATS),
         api.Visitor("aten._transformer_encoder_layer_fwd", lower_encoder_layer, types=api.FLOATS),

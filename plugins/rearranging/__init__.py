@@ -67,6 +67,14 @@ def lower_as_strided(
     return b.take(b.reshape(x, [x.size]), 0, places)
 
 
+def lower_write_to_view(b: api.Builder, x: api.Node, src: api.Node, *, op: str, **view: object) -> api.Node:
+    """Folding the operator on the elements' own numbers shows where each element of the result comes from."""
+    old = b.const(np.arange(x.size).reshape(x.shape), api.DType.INT32)
+    new = b.const(np.arange(src.size).reshape(src.shape) + x.size, api.DType.INT32)
+    both = b.concat([b.reshape(x, [x.size]), b.reshape(b.cast(src, x.dtype), [src.size])], 0)
+    return b.take(both, 0, b.aten(op, old, new, **view))
+
+
 def lower_repeat_interleave(
     b: api.Builder, x: api.Node, repeats: int, dim: int | None, output_size: int | None
 ) -> api.Node:
@@ -89,5 +97,9 @@ def armpipe_visitors() -> list[api.Visitor]:
         api.Visitor(api.aten("diagonal diagonal_copy"), lower_diagonal),
         api.Visitor(api.aten("unfold unfold_copy"), lower_unfold),
         api.Visitor(api.aten("as_strided as_strided_copy"), lower_as_strided),
+        *(
+            api.Visitor(op, partial(lower_write_to_view, op=op))
+            for op in api.aten("as_strided_scatter diagonal_scatter")
+        ),
         api.Visitor("aten.repeat_interleave.self_int", lower_repeat_interleave),
     ]

@@ -80,6 +80,26 @@ def along_axis(b: api.Builder, x: api.Node, axis: int, read: api.Array, nearest:
     return b.move_axis(b.linear(b.move_axis(x, axis, -1), b.const(weights, x.dtype)), -1, axis)
 
 
+def lower_filtered(
+    b: api.Builder,
+    x: api.Node,
+    output_size: list[int] | None,
+    align_corners: bool,
+    scale_factors: list[float] | None = None,
+    *,
+    op: str,
+    **scales: float | None,
+) -> api.Node:
+    """Bicubic and antialiased resizes are linear on each axis, so resizing an identity matrix gives the weights."""
+    for axis, factor in enumerate(scale_factors or scales.values() or (None, None), start=2):
+        size = x.shape[axis]
+        count = output_size[axis - 2] if output_size else int(size * (factor or 1))
+        identity = b.const(np.eye(size).reshape(1, size, 1, size))
+        weights = b.aten(f"{op}.default", identity, [1, count], align_corners, None, factor).value.reshape(size, count)
+        x = b.move_axis(b.matmul(b.move_axis(x, axis, -1), b.const(weights, x.dtype)), -1, axis)
+    return x
+
+
 @api.hookimpl
 def armpipe_visitors() -> list[api.Visitor]:
     names = {
@@ -87,4 +107,8 @@ def armpipe_visitors() -> list[api.Visitor]:
         "nearest-exact": "_upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d",
         "linear": "upsample_linear1d upsample_bilinear2d upsample_trilinear3d",
     }
-    return [api.Visitor(api.aten(ops), partial(lower_resize, mode=mode)) for mode, ops in names.items()]
+    filtered = api.aten("upsample_bicubic2d _upsample_bicubic2d_aa _upsample_bilinear2d_aa")
+    return [
+        *(api.Visitor(api.aten(ops), partial(lower_resize, mode=mode)) for mode, ops in names.items()),
+        *(api.Visitor(op, partial(lower_filtered, op=op), types=api.FLOATS) for op in filtered),
+    ]
