@@ -26,6 +26,7 @@ VERDICTS = ("right", "coarse", "declined", "wrong", "crashed", "skipped")
 RIGHT, COARSE, DECLINED, WRONG, CRASHED, SKIPPED = VERDICTS
 LARGEST_SAMPLE = 20_000  # Elements.
 QUANTISED_DB = 20
+RANKINGS = {"topk", "sort", "argsort"}
 
 
 def operators(dtype):
@@ -54,6 +55,8 @@ def exported(op, sample):
     results = call(*(x.clone() for x in inputs))
     if not results or sum(x.numel() for x in (*inputs, *results)) > LARGEST_SAMPLE:
         raise ValueError("no tensor results, or too large")
+    if op.name in RANKINGS and inputs[0].unique().numel() < inputs[0].numel():
+        raise ValueError("the order of equal elements is left open")
     program = torch.export.export(Function(call), inputs)
     if not all(map(agree, map(as_array, results), map(as_array, program.module()(*(x.clone() for x in inputs))))):
         raise ValueError("export changes the results")

@@ -104,6 +104,8 @@ def _import_call(node: fx.Node, args: list[Any], kwargs: dict[str, Any], origin:
         shape, dtype = static_shape(example, origin), calls.dtype_of(example.dtype)
         return Node(op, operands, shape, dtype, {"arguments": arguments}, origin)
     call = Node(op, operands, (), DType.BOOL, {"arguments": arguments, "results": len(example)}, origin)
+    if any(isinstance(result, list | tuple) for result in example):
+        raise ArmpipeError(f"{origin} gives nested lists, which cannot be lowered; export the model without it")
     return [
         Node(PICK, (call,), static_shape(result, origin), calls.dtype_of(result.dtype), {"index": index}, origin)
         if isinstance(result, Tensor)

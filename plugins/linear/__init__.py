@@ -24,6 +24,8 @@ def lower_mm(b: api.Builder, x: api.Node, mat2: api.Node) -> api.Node:
 
 
 def lower_addmm(b: api.Builder, x: api.Node, mat1: api.Node, mat2: api.Node, beta: float, alpha: float) -> api.Node:
+    if not mat1.dtype.is_float:
+        alpha, beta = int(alpha), int(beta)
     product = b.mul(lower_matmul(b, mat1, mat2), alpha)
     return b.add(product, b.mul(x, beta)) if beta else product
 

@@ -110,13 +110,12 @@ def lower_encoder_layer(
 @api.hookimpl
 def armpipe_visitors() -> list[api.Visitor]:
     batch_norms = api.aten("native_batch_norm _native_batch_norm_legit _native_batch_norm_legit_no_training")
+    updating = api.aten("_native_batch_norm_legit_functional _batch_norm_with_update_functional")
     return [
         api.Visitor("aten.native_layer_norm", lower_layer_norm, types=api.FLOATS),
         api.Visitor("aten.native_group_norm", lower_group_norm, types=api.FLOATS),
         api.Visitor(batch_norms, lower_batch_norm, types=api.FLOATS),
-        api.Visitor(
-            api.aten("_native_batch_norm_legit_functional _batch_norm_with_update_functional"), refuse_training
-        ),
+        api.Visitor(updating, refuse_training),
         api.Visitor("aten._safe_softmax", lower_safe_softmax),
         api.Visitor("aten._native_multi_head_attention", lower_multi_head_attention, types=api.FLOATS),
         api.Visitor("aten._transformer_encoder_layer_fwd", lower_encoder_layer, types=api.FLOATS),

@@ -86,6 +86,7 @@ def lower_repeat_interleave(
 
 @api.hookimpl
 def armpipe_visitors() -> list[api.Visitor]:
+    writes = api.aten("as_strided_scatter diagonal_scatter")
     return [
         api.Visitor("aten.flip", lower_flip),
         api.Visitor("aten.roll", lower_roll),
@@ -97,9 +98,6 @@ def armpipe_visitors() -> list[api.Visitor]:
         api.Visitor(api.aten("diagonal diagonal_copy"), lower_diagonal),
         api.Visitor(api.aten("unfold unfold_copy"), lower_unfold),
         api.Visitor(api.aten("as_strided as_strided_copy"), lower_as_strided),
-        *(
-            api.Visitor(op, partial(lower_write_to_view, op=op))
-            for op in api.aten("as_strided_scatter diagonal_scatter")
-        ),
+        *(api.Visitor(op, partial(lower_write_to_view, op=op)) for op in writes),
         api.Visitor("aten.repeat_interleave.self_int", lower_repeat_interleave),
     ]
