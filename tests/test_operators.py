@@ -153,7 +153,7 @@ def test_constant_indices_stay_on_every_target(target):
         writes = x.index_put((unique,), -x[:2]), x.index_add(1, COLUMNS.abs(), x), x.index_fill(0, unique, 1.5)
         return reads, writes, x.scatter(0, unique.view(2, 1, 1).expand(2, 5, 3), -x)
 
-    check(model, normal(4, 6, 3), target=target)
+    check(model, uniform(-1, 1, 4, 6, 3), target=target)
 
 
 @pytest.mark.parametrize("target", [FP, U85])
@@ -210,7 +210,7 @@ def test_pools_and_resizes(target):
         modes = [{"mode": "bicubic"}, {"mode": "bilinear", "antialias": True}, {"mode": "nearest-exact"}]
         return pools, [F.interpolate(x, (5, 11), **mode) for mode in modes]
 
-    check(model, normal(1, 4, 8, 8), target=target)
+    check(model, uniform(0, 1, 1, 4, 8, 8), target=target)
 
 
 @pytest.mark.parametrize("target", [FP, U85])

@@ -49,8 +49,9 @@ def ranking(b: api.Builder, x: api.Node, dim: int, largest: bool) -> tuple[api.N
     if b.target.quantised:  # An infinity would share the lowest code with real elements.
         low = b.reduce("MIN", keys, dim)
         return keys, b.sub(low, b.add(b.mul(b.sub(b.reduce("MAX", keys, dim), low), 0.25), 1e-6))
-    keys = keys if largest else b.select(b.equal(x, x), keys, -math.inf)  # PyTorch ranks NaN above all else.
-    return b.clamp(keys, x.dtype.limits[0]), -math.inf
+    lowest = api.DType.FP32.limits[0]  # Halving makes room below the numbers, for infinity and then for NaN.
+    keys = b.clamp(b.mul(b.cast(keys, api.DType.FP32), 0.5), 0.75 * lowest)
+    return keys if largest else b.select(b.equal(x, x), keys, lowest), -math.inf
 
 
 def lower_topk(b: api.Builder, x: api.Node, k: int, dim: int, largest: bool, **_: object) -> list[api.Node]:

@@ -83,7 +83,8 @@ def general_power(b: api.Builder, x: api.Node, power: api.Node) -> api.Node:
     size = b.op("EXP", b.precise(b.mul(power, b.op("LOG", size))))
     half = b.mul(power, 0.5)
     sign = b.select(b.equal(half, b.op("FLOOR", half)), 1.0, -1.0)
-    sign = b.select(b.equal(power, b.op("FLOOR", power)), sign, 1.0 if b.target.quantised else math.nan)
+    undefined = 1.0 if b.target.quantised else b.select(b.equal(x, -math.inf), 1.0, math.nan)
+    sign = b.select(b.equal(power, b.op("FLOOR", power)), sign, undefined)
     result = b.mul(size, b.select(b.greater(0, x), sign, 1.0))
     return result if b.target.quantised else b.select(b.equal(power, 0), 1.0, result)
 
