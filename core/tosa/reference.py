@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import re
 import subprocess
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
@@ -45,8 +46,15 @@ def validate(tosa: bytes, features: Iterable[str]) -> None:
         check = [tools / "tosa-opt", f"--tosa-attach-target={target}", "--tosa-validate=strict-op-spec-alignment", text]
         for command in (translate, check):
             done = subprocess.run(list(map(str, command)), capture_output=True, text=True, check=False)
-            if done.returncode:
+            if done.returncode and not ("int16" in features and _only_int16_concats(done.stderr)):
                 raise ArmpipeError(f"invalid TOSA: {done.stderr[:600]}")
+
+
+def _only_int16_concats(diagnostics: str) -> bool:
+    """TOSA 1.0 has CONCAT on int16, and so have Vela and the reference model, but `tosa-opt` dates it to 1.1."""
+    errors = re.findall(r"error: (.*)\n(.*)", diagnostics)
+    known = "'tosa.concat' op illegal: requires specification version"
+    return bool(errors) and all(error.startswith(known) and source.endswith("i16>") for error, source in errors)
 
 
 @contextmanager

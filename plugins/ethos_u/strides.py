@@ -4,7 +4,7 @@ import numpy as np
 
 from armpipe import api
 
-LONGEST_STRIDE = 3
+from .shared import EVERY_NPU, LONGEST_STRIDE, on_axis
 
 
 def stride_into_channels(b: api.Builder, conv: api.Node) -> api.Node | None:
@@ -53,10 +53,6 @@ def transposed_as_plain(b: api.Builder, conv: api.Node) -> api.Node | None:
     return b.crop(whole, (0, *starts, 0), conv.shape)
 
 
-def on_axis(axis: int, before: int, after: int) -> list[tuple[int, int]]:
-    return [(before, after) if i == axis else (0, 0) for i in range(4)]
-
-
 def dilated(kernel: api.Array, gaps: tuple[int, int]) -> api.Array:
     outputs, height, width, inputs = kernel.shape
     wide = np.zeros((outputs, (height - 1) * gaps[0] + 1, (width - 1) * gaps[1] + 1, inputs), kernel.dtype)
@@ -74,6 +70,6 @@ def into_channels(b: api.Builder, x: api.Node, axis: int, step: int) -> api.Node
 
 
 REWRITES = [
-    api.Rewrite("tosa.CONV2D", stride_into_channels, targets=(api.ETHOS_U,)),
-    api.Rewrite("tosa.TRANSPOSE_CONV2D", transposed_as_plain, targets=(api.ETHOS_U,)),
+    api.Rewrite("tosa.CONV2D", stride_into_channels, targets=EVERY_NPU),
+    api.Rewrite("tosa.TRANSPOSE_CONV2D", transposed_as_plain, targets=EVERY_NPU),
 ]

@@ -1,0 +1,67 @@
+"""RESIZE for the U55 and U65, which can only repeat each cell 2, 4 or 8 times on both axes."""
+
+import math
+
+import numpy as np
+
+from armpipe import api
+
+from .shared import LONGEST_STRIDE, SMALL_NPUS
+
+NATIVE_FACTORS = (2, 4, 8)
+MOST_PHASES = 16
+
+
+def resize_by_axis(b: api.Builder, node: api.Node) -> api.Node | None:
+    """resize(x) -> a resize in the one form that Vela knows, or a lookup or an interpolation on each axis"""
+    (x,) = node.inputs
+    if node.dtype is not x.dtype:
+        return None  # Bilinear on integers that are no quantised values.
+    reads = {axis: positions(node, axis) for axis in (2, 1)}
+    for factor in NATIVE_FACTORS:
+        if all(np.array_equal(read, np.arange(x.shape[axis]).repeat(factor)) for axis, read in reads.items()):
+            return repeated(b, node, factor)
+    for axis, read in reads.items():
+        up, down = node.attrs["scale"][2 * axis - 2 : 2 * axis]
+        phases, stride = up // math.gcd(up, down), down // math.gcd(up, down)
+        if (read.clip(0, x.shape[axis] - 1) % 1 == 0).all():
+            x = b.take(x, axis, read.clip(0, x.shape[axis] - 1).astype(int))
+        elif phases <= MOST_PHASES and stride <= LONGEST_STRIDE and len(read) % phases == 0:
+            x = by_phases(b, x, axis, read, phases, stride)
+        else:
+            weights = (1 - np.abs(read.clip(0, x.shape[axis] - 1)[:, None] - np.arange(x.shape[axis]))).clip(0)
+            x = b.move_axis(b.linear(b.move_axis(x, axis, -1), b.const(weights)), -1, axis)
+    return x
+
+
+def positions(node: api.Node, axis: int) -> api.Array:
+    """Where each output cell is read. A bilinear resize may reach past an edge, which then repeats."""
+    up, down = node.attrs["scale"][2 * axis - 2 : 2 * axis]
+    steps = np.arange(node.shape[axis]) * down + node.attrs["offset"][axis - 1]
+    nearest = ((2 * steps + up) // (2 * up)).clip(0, node.inputs[0].shape[axis] - 1)
+    return np.asarray(nearest if node.attrs["mode"] == "NEAREST" else steps / up)
+
+
+def repeated(b: api.Builder, node: api.Node, factor: int) -> api.Node | None:
+    (x,) = node.inputs
+    form = {"scale": (2 * factor, 2) * 2, "offset": (1 - factor,) * 2, "border": (factor - 1,) * 2, "mode": "NEAREST"}
+    if node.attrs == form and x.shape[0] == 1:
+        return None
+    return b.reshape(b.op("RESIZE", b.reshape(x, (1, -1, *x.shape[2:])), **form), node.shape)
+
+
+def by_phases(b: api.Builder, x: api.Node, axis: int, read: api.Array, phases: int, stride: int) -> api.Node:
+    """Every `phases`-th output cell mixes two neighbours in the same shares, which is a depthwise convolution."""
+    shape = (*x.shape[:axis], len(read), *x.shape[axis + 1 :])
+    firsts, reach = np.floor(read[:phases]).astype(int), (len(read) // phases - 1) * stride + 2
+    before, after = max(-firsts[0], 0), max(firsts[-1] + reach - x.shape[axis], 0)
+    edged = b.concat([b.slice(x, axis, 0, 1)] * before + [x] + [b.slice(x, axis, -1)] * after, axis)
+    window, steps = ((2, 1), (stride, 1)) if axis == 1 else ((1, 2), (1, stride))
+    parts = []
+    for first, share in zip(firsts + before, read[:phases] - firsts, strict=True):
+        weight = np.repeat([1 - share, share], x.shape[3]).reshape(*window, -1, 1)
+        parts.append(b.conv(b.slice(edged, axis, first, first + reach), b.const(weight), stride=steps, depthwise=True))
+    return b.reshape(b.concat(parts, axis + 1), shape)
+
+
+REWRITES = [api.Rewrite("tosa.RESIZE", resize_by_axis, targets=SMALL_NPUS)]

@@ -1,0 +1,22 @@
+"""What several of this plugin's modules need."""
+
+import math
+
+from armpipe import api
+
+INT8, INT16, INT32, INT48 = api.DType.INT8, api.DType.INT16, api.DType.INT32, api.DType.INT48
+
+EVERY_NPU = (api.ETHOS_U,)
+SMALL_NPUS = (api.U55, api.U65)  # They have the same operators.
+
+LONGEST_AXIS = 65536
+LONGEST_STRIDE = 3
+
+
+def on_axis(axis: int, before: int, after: int, rank: int = 4) -> list[tuple[int, int]]:
+    return [(before, after) if i == axis else (0, 0) for i in range(rank)]
+
+
+def around(x: api.Node, axis: int) -> tuple[int, int, int]:
+    """The shape of x as three axes, with `axis` in the middle."""
+    return math.prod(x.shape[:axis]), x.shape[axis], math.prod(x.shape[axis + 1 :])

@@ -1,0 +1,220 @@
+"""Each limit of the NPUs, held against Vela from both sides."""
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from armpipe.backend.vela import VelaError
+from armpipe.errors import Rejected
+from armpipe.lower.finishing import finish
+from armpipe.tosa import reference
+from graphs import (
+    BOOL,
+    INT8,
+    INT16,
+    INT32,
+    builder,
+    convolved,
+    editor,
+    graph_of,
+    samples,
+    tensor,
+    through_vela,
+    written,
+)
+from helpers import NPUS, U55, U65, U85, Function, check, normal
+
+b = builder()
+RANDOM = np.random.default_rng(0)
+
+
+def pair(dtype):
+    return tensor(dtype, 4, 50), tensor(dtype, 1, 50)
+
+
+def gather(dtype, shape, index):
+    return b.gather(tensor(dtype, *shape), b.const(index, INT32))
+
+
+def shift(name, dtype, **attrs):
+    return b.op(name, tensor(dtype, 9, 8), b.const([range(8)], dtype), **attrs)
+
+
+def masked(dtype, fill, mask=None):
+    return b.select(mask or b.const(np.tri(8), BOOL), tensor(dtype, 2, 8, 8), b.const(fill, dtype))
+
+
+def divided(divisor):
+    return b.elementwise("INTDIV", tensor(INT32, 2000), divisor)
+
+
+def exactly_the_same(graph, target):
+    """Finish a graph for a target, hold its results against the original's, and give what Vela makes of it."""
+    finished, inputs = finish(graph, editor(target)), samples(graph)
+    reference.validate(written(finished), ["INT", "int16"])
+    for want, got in zip(*(reference.run(written(form), inputs) for form in (graph, finished)), strict=True):
+        np.testing.assert_array_equal(got, want)
+    return through_vela(finished, target)
+
+
+U55_LACKS = {
+    "gather of a few runs": lambda: gather(INT8, (2, 9, 3), [[4, 5, 0, 8]] * 2),
+    "gather, shuffled": lambda: gather(INT8, (3, 40, 2), [RANDOM.permutation(40)] * 3),
+    "gather, shuffled int16": lambda: gather(INT16, (3, 40, 1), [RANDOM.permutation(40)] * 3),
+    "gather, strided": lambda: gather(INT8, (1, 40, 2), [range(1, 40, 3)]),
+    "gather, repeating": lambda: gather(INT8, (1, 12, 2), [np.arange(12).repeat(3)]),
+    "gather by batch": lambda: gather(INT8, (40, 30, 1), RANDOM.integers(0, 30, (40, 20))),
+    "gather of int32": lambda: gather(INT32, (3, 9, 2), RANDOM.integers(0, 9, (3, 7))),
+    "scatter": lambda: b.op("SCATTER", tensor(INT8, 2, 5, 3), b.const([[4, 0], [1, 2]], INT32), tensor(INT8, 2, 2, 3)),
+    "reversed channels": lambda: b.reverse(tensor(INT8, 1, 3, 4, 5), 3),
+    "reversed int32 vector": lambda: b.reverse(tensor(INT32, 7), 0),
+    "int32 maximum": lambda: b.reduce("MAX", tensor(INT32, 3, 11, 5), 1),
+    "int32 minimum": lambda: b.reduce("MIN", tensor(INT32, 13, 2), 0),
+    "argmax of 128": lambda: b.op("ARGMAX", tensor(INT8, 5, 128), axis=1),
+    "argmax of int16": lambda: b.op("ARGMAX", tensor(INT16, 3, 10, 4), axis=1),
+    "argmax of an inner axis": lambda: b.op("ARGMAX", tensor(INT8, 2, 10, 4, 3), axis=1),
+    "and": lambda: b.op("BITWISE_AND", *pair(INT32)),
+    "and with a mask": lambda: b.elementwise("BITWISE_AND", tensor(INT32, 99), 0xFF),
+    "or": lambda: b.op("BITWISE_OR", *pair(INT8)),
+    "xor": lambda: b.op("BITWISE_XOR", *pair(INT16)),
+    "not": lambda: b.op("BITWISE_NOT", tensor(INT32, 99)),
+    "narrow left shift": lambda: shift("LOGICAL_LEFT_SHIFT", INT8),
+    "narrow right shift": lambda: shift("ARITHMETIC_RIGHT_SHIFT", INT16, round=False),
+    "division": lambda: b.concat(map(divided, (1, 2, 3, -7, 1000, 2**30 + 1, 2**31 - 1)), 0),
+    "long transpose": lambda: b.transpose(tensor(INT8, 2, 65537), (1, 0)),
+    "long int32 transpose": lambda: b.transpose(tensor(INT32, 2, 2, 16385), (1, 0, 2)),
+    "long sum": lambda: b.reduce("SUM", b.cast(tensor(INT8, 65537, 2), INT32), 0),
+    "depthwise stride of 4": lambda: convolved(b, tensor(INT8, 1, 19, 23, 4), 4, (3, 3), True, stride=(4, 5)),
+    "greater": lambda: b.greater(*pair(INT32)),
+    "greater or equal": lambda: b.greater_equal(*pair(INT16)),
+    "equal": lambda: b.equal(tensor(INT32, 99), -1),
+    "logic": lambda: b.op("LOGICAL_XOR", b.op("LOGICAL_AND", *pair(BOOL)), b.op("LOGICAL_OR", *pair(BOOL))),
+    "negated truth": lambda: b.logical_not(b.cast(tensor(INT32, 99), BOOL)),
+    "select": lambda: b.select(tensor(BOOL, 4, 1), *pair(INT16)),
+    "select of int32": lambda: b.select(tensor(BOOL, 4, 1), *pair(INT32)),
+    "select of constants": lambda: b.select(tensor(BOOL, 9), b.const(3, INT8), b.const(-9, INT8)),
+    "mask": lambda: masked(INT8, 7),
+    "mask to the top": lambda: masked(INT16, 32767, tensor(BOOL, 8)),
+}
+
+
+@pytest.mark.parametrize("case", U55_LACKS)
+def test_what_the_u55_lacks_is_rewritten_exactly(case):
+    graph = graph_of(U55_LACKS[case]())
+    with pytest.raises(VelaError):
+        through_vela(graph, U55)
+    exactly_the_same(graph, U55)
+
+
+U55_HAS = {
+    "argmax of 127": lambda: b.op("ARGMAX", tensor(INT8, 5, 127), axis=1),
+    "reversed rows": lambda: b.reverse(tensor(INT8, 1, 3, 4, 5), 1),
+    "int16 maximum": lambda: b.reduce("MAX", tensor(INT16, 3, 11), 1),
+    "int32 left shift": lambda: shift("LOGICAL_LEFT_SHIFT", INT32),
+    "longest transpose": lambda: b.transpose(tensor(INT8, 2, 65536), (1, 0)),
+    "longest int32 transpose": lambda: b.transpose(tensor(INT32, 2, 2, 16384), (1, 0, 2)),
+    "depthwise stride of 3": lambda: convolved(b, tensor(INT8, 1, 18, 18, 4), 4, (3, 3), True, stride=(3, 3)),
+    "padded average of 8": lambda: b.pool("AVG", tensor(INT8, 1, 9, 9, 4), (8, 8), (1, 1), [(3, 3)] * 2),
+    "deepest convolution": lambda: convolved(b, tensor(INT8, 1, 1, 1, 65536), 1, (1, 1)),
+}
+
+
+@pytest.mark.parametrize("case", U55_HAS)
+def test_what_the_u55_has_is_left_alone(case):
+    graph = graph_of(U55_HAS[case]())
+    assert [node.op for node in finish(graph, editor(U55)).nodes()] == [node.op for node in graph.nodes()]
+    through_vela(graph, U55)
+
+
+ONLY_THE_U85_HAS = {
+    "computed at run time": lambda: b.gather(tensor(INT8, 1, 8, 4), tensor(INT32, 1, 3)),
+    "look up an index": lambda: b.op("SCATTER", tensor(INT8, 1, 5, 3), tensor(INT32, 1, 2), tensor(INT8, 1, 2, 3)),
+    "separate copies": lambda: gather(INT32, (1, 4097, 1), [range(4096, -1, -1)]),
+    "one constant": lambda: b.op("INTDIV", *pair(INT32)),
+    "logical right shift": lambda: shift("LOGICAL_RIGHT_SHIFT", INT32),
+}
+
+
+@pytest.mark.parametrize("reason", ONLY_THE_U85_HAS)
+@pytest.mark.parametrize("target", [U55, U65])
+def test_what_cannot_be_rewritten_is_declined_with_a_reason(reason, target):
+    graph = graph_of(ONLY_THE_U85_HAS[reason]())
+    with pytest.raises(VelaError):
+        through_vela(graph, target)
+    with pytest.raises(Rejected, match=reason):
+        finish(graph, editor(target))
+    through_vela(finish(graph, editor(U85)), U85)
+
+
+def dilated(dtype, shape, kernel, gaps, depthwise=False):
+    pad = [(gap * (size - 1), 1 * (size > 1)) for gap, size in zip(gaps, kernel, strict=True)]
+    return convolved(b, tensor(dtype, *shape), shape[-1], kernel, depthwise, dilation=gaps, pad=pad)
+
+
+SLOW_IN_VELA = {
+    "dilated": lambda: dilated(INT8, (1, 17, 19, 8), (3, 3), (6, 6)),
+    "dilated rows": lambda: dilated(INT16, (2, 37, 19, 8), (3, 2), (12, 2)),
+    "dilated depthwise": lambda: dilated(INT8, (1, 37, 39, 8), (3, 3), (4, 5), True),
+    "dilated in 1-D": lambda: dilated(INT8, (1, 1, 200, 8), (1, 3), (1, 16)),
+    "tiled": lambda: b.tile(tensor(INT8, 3, 1, 8), (1, 203, 1)),
+}
+
+
+@pytest.mark.parametrize("case", SLOW_IN_VELA)
+@pytest.mark.parametrize("target", NPUS)
+def test_what_vela_would_shatter_is_rewritten_exactly_and_is_cheaper(case, target):
+    graph = graph_of(SLOW_IN_VELA[case]())
+    assert exactly_the_same(graph, target).cycles < through_vela(graph, target).cycles
+
+
+@pytest.mark.parametrize("dtype", [INT8, INT16])
+def test_a_constant_attention_mask_is_one_pass_on_the_u55(dtype):
+    graph = graph_of(b.reshape(masked(dtype, dtype.limits[0]), (2, 8, 8)))
+    assert len(exactly_the_same(graph, U55).operations) == 1
+
+
+def test_padding_past_the_registers_is_made_explicit():
+    graph = graph_of(convolved(b, tensor(INT8, 1, 1, 9, 2), 2, (1, 3), pad=[(0, 0), (128, 0)]))
+    assert "tosa.PAD" in [node.op for node in finish(graph, editor(U55)).nodes()]
+    exactly_the_same(graph, U55)
+
+
+@pytest.mark.parametrize("target", NPUS)
+def test_resizes(target):
+    def resizes(x):
+        nearest = [F.interpolate(x, scale_factor=factor) for factor in (2, 3, 4, 0.5, 1.6, (2, 4))]
+        bilinear = [F.interpolate(x, scale_factor=factor, mode="bilinear") for factor in (2, 3, 0.5, 1.5, 1.7)]
+        return *nearest, *bilinear, F.interpolate(x, (13, 9), mode="bilinear", align_corners=True)
+
+    check(resizes, normal(2, 3, 6, 10), target=target)
+
+
+@pytest.mark.parametrize("target", NPUS)
+def test_long_strides_and_wide_windows(target):
+    def windows(few, many, x):
+        maxima = [F.max_pool2d(x, *window) for window in ((4, 4), (3, 5), (5, 4, 2), ((1, 4), (1, 4)))]
+        averages = [F.avg_pool2d(x, *window, count_include_pad=False) for window in ((4, 4), (6, 4, 1), (9, 1, 4))]
+        return *maxima, *averages, few(x[:, :4]), many(x)
+
+    layers = nn.Conv2d(4, 8, 5, 4, 2, groups=4), nn.Conv2d(40, 40, 4, 4, groups=40)
+    check(Function(windows, *layers), torch.rand(8, 1, 40, 16, 20), target=target)
+
+
+@pytest.mark.parametrize("target", NPUS)
+def test_volumes_and_deep_layers(target):
+    def layers(volume, deep, x, y):
+        return volume(x), deep(y)
+
+    model = Function(layers, nn.Conv3d(2, 4, 3, (2, 1, 2), 1, (2, 1, 1)), nn.Linear(65537, 4))
+    check(model, normal(2, 2, 7, 6, 6), normal(1, 65537), target=target, db=25)
+
+
+@pytest.mark.parametrize("target", NPUS)
+def test_tensors_of_more_axes_than_tosa_has(target):
+    def shuffled(x):
+        x = x.reshape((2,) * 8).permute(7, 5, 3, 1, 6, 4, 2, 0)
+        return torch.cat([x, x[:, :, :1] * x], 4).sum(3, keepdim=True).flatten()
+
+    check(shuffled, normal(256), target=target, db=25)
