@@ -1,0 +1,24 @@
+"""Files for the interpreters that firmware may already have: TensorFlow Lite Micro and ExecuTorch"""
+
+from collections.abc import Callable
+from functools import partial
+
+from armpipe import api
+
+from . import pte, tflite
+
+
+def files(suffix: str, write: Callable[[api.Firmware], bytes], firmware: api.Firmware) -> dict[str, bytes]:
+    """The model's file. State is further inputs and outputs, and its first values come in a file beside it."""
+    name = firmware.name + suffix
+    first = b"".join(state.first.tobytes() for state in firmware.state)
+    return {name: write(firmware)} | ({f"{name}.state": first} if first else {})
+
+
+@api.hookimpl
+def armpipe_formats() -> list[api.Format]:
+    return [
+        api.Format("tflite", partial(files, ".tflite", tflite.write)),
+        api.Format("pte", partial(files, ".pte", partial(pte.write, floats=False))),
+        api.Format("pte-float", partial(files, "_float.pte", partial(pte.write, floats=True))),
+    ]
