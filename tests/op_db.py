@@ -26,6 +26,7 @@ VERDICTS = ("right", "coarse", "declined", "wrong", "crashed", "skipped")
 RIGHT, COARSE, DECLINED, WRONG, CRASHED, SKIPPED = VERDICTS
 LARGEST_SAMPLE = 20_000  # Elements.
 QUANTISED_DB = 20
+TOLERANCES = {torch.float16: (1e-2, 4e-3), torch.bfloat16: (5e-2, 3e-2)}
 RANKINGS = {"topk", "sort", "argsort"}
 
 
@@ -58,11 +59,11 @@ def exported(op, sample):
     if op.name in RANKINGS and inputs[0].unique().numel() < inputs[0].numel():
         raise ValueError("the order of equal elements is left open")
     program = torch.export.export(Function(call), inputs)
-    if not all(map(agree, map(as_array, results), map(as_array, program.module()(*(x.clone() for x in inputs))))):
+    if not all(map(agree, results, map(as_array, program.module()(*(x.clone() for x in inputs))))):
         raise ValueError("export changes the results")
     if any(is_random(node) for node in program.graph.nodes):
         raise ValueError("random")
-    return program, inputs, [as_array(result) for result in results]
+    return program, inputs, results
 
 
 def is_random(node):
@@ -70,11 +71,13 @@ def is_random(node):
     return seeded and "attention" not in node.name
 
 
-def agree(want, got):
+def agree(expected, got):
+    want = as_array(expected)
     if want.dtype.kind != "f":
         return np.array_equal(want, got)
     largest = np.abs(want[np.isfinite(want)]).max(initial=1)
-    return np.allclose(got, want, rtol=1e-3, atol=2e-5 * largest, equal_nan=True)
+    relative, absolute = TOLERANCES.get(expected.dtype, (1e-3, 2e-5))
+    return np.allclose(got, want, relative, absolute * largest, equal_nan=True)
 
 
 def judge(op, sample, target):
@@ -94,10 +97,11 @@ def judge(op, sample, target):
             return DECLINED, str(error)
         return CRASHED, "".join(traceback.format_exception(error.__cause__ or error, limit=-2))
     report = build.report
-    for index, (want, got) in enumerate(zip(wanted, results, strict=True)):
+    for index, (expected, got) in enumerate(zip(wanted, results, strict=True)):
+        want = as_array(expected)
         if (got.shape, got.dtype) != (want.shape, want.dtype):
             return WRONG, f"{got.dtype}{got.shape} for {want.dtype}{want.shape}"
-        if agree(want, got):
+        if agree(expected, got):
             continue
         grounds = f"{got.ravel()[:6]} for {want.ravel()[:6]}, {sqnr(want, got):.0f} dB"
         if not report["quantised"] or (not any(x.is_floating_point() for x in inputs) and want.dtype.kind != "f"):

@@ -63,10 +63,11 @@ def test_in_place_writes_to_views_and_inputs(target):
     assert any("changes its input" in notice for notice in notices)
 
 
-def test_a_dynamic_shape_is_fixed_with_a_notice():
+def test_a_dynamic_shape_is_fixed_with_a_notice(tmp_path):
     model, x = Function(lambda x: x.reshape(x.shape[0] * 2, -1) / x.shape[0]), torch.randn(4, 6)
     program = torch.export.export(model, (x,), dynamic_shapes=(({0: torch.export.Dim.DYNAMIC},),))
-    build = armpipe.compile(program, target=FP)
+    torch.export.save(program, tmp_path / "model.pt2")
+    build = armpipe.compile(tmp_path / "model.pt2", target=FP)
     assert any("dynamic shape, fixed here at [4, 6]" in notice for notice in build.report["notices"])
     np.testing.assert_allclose(build.run((x[None],))[0][0], model(x), rtol=1e-6)
 
@@ -75,6 +76,11 @@ def test_a_dynamic_shape_is_fixed_with_a_notice():
 def test_cond(target):
     x = normal(16) * 0.3 + torch.tensor([1.0, -1.0]).repeat(16)[:, None]
     check(lambda x: torch.cond(x.mean() > 0, lambda x: x.sin(), lambda x: x * 2, (x,)), x, target=target)
+
+
+def test_a_buffer_may_be_read_as_a_number():
+    norm = nn.BatchNorm1d(1)
+    check(Function(lambda norm, x: x * (norm.running_var.item() + 2), norm), normal(4), target=FP)
 
 
 def loop(x):
@@ -87,7 +93,7 @@ def loop(x):
         (loop, "while_loop, which cannot be lowered"),
         (lambda x: x[x > 0], "depends on the data"),
         (lambda x: x[:0], "has no elements"),
-        (lambda x: torch.fft.fft(x).abs(), "complex64"),
+        (lambda x: torch.fft.fft(x).abs(), "aten.fft_fft.*complex64"),
     ],
 )
 def test_what_cannot_be_lowered_is_refused_by_name(model, complaint):

@@ -121,6 +121,14 @@ def test_clamps_and_padding_know_the_zero_point(target):
     check(Function(model, nn.Conv2d(4, 4, 3, padding=1)), uniform(1, 3, 1, 4, 6, 6), target=target)
 
 
+@pytest.mark.parametrize("target", TARGETS)
+def test_padding_with_minus_infinity_sets_no_scale(target):
+    def model(x):
+        return F.max_pool2d(F.pad(x, (0, 1, 0, 1), value=-torch.inf), 3, 2), F.max_pool2d(x, 3, 2, 1, dilation=2)
+
+    check(model, uniform(-2, -1, 1, 4, 12, 12), target=target)
+
+
 @pytest.mark.parametrize("target", NPUS)
 @pytest.mark.parametrize("fill", [-torch.inf, -1e9])
 def test_masked_positions_are_zero_and_set_no_scale(fill, target):

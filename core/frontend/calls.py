@@ -36,11 +36,12 @@ class Parameter:
     default: Any
 
 
-def dtype_of(dtype: torch.dtype) -> DType:
+def dtype_of(dtype: torch.dtype, origin: Origin | None = None) -> DType:
     try:
         return DType(str(dtype).removeprefix("torch."))
     except ValueError:
-        raise ArmpipeError(f"tensors of {dtype} are not supported; use a real float, integer or bool type") from None
+        where = origin or "the model"
+        raise ArmpipeError(f"{where} has a tensor of {dtype}; use a real float, integer or bool type") from None
 
 
 def overloads(packet: str) -> list[str]:

@@ -26,6 +26,7 @@ def decompose(
     op: str, arguments: calls.Arguments, operands: tuple[Node, ...], is_claimed: Callable[[str], bool], origin: Origin
 ) -> tuple[list[Node], list[Any]]:
     """The inputs and results of a graph of simpler operators that does the same. It is `op` again if none does."""
+    from torch._decomp import decomposition_table
     from torch.fx.experimental.proxy_tensor import make_fx
 
     types = {slot.index: slot.dtype for slot in _slots(arguments)}
@@ -35,6 +36,8 @@ def decompose(
         return calls.execute(op, arguments, tensors)
 
     table = {key: rule for key, rule in _decompositions().items() if not is_claimed(str(key))}
+    if rule := decomposition_table.get(calls.overload(op)):  # Torch has rules even for some of its core operators.
+        table.setdefault(calls.overload(op), rule)
     examples = [torch.empty(node.shape, dtype=torch_type(node.dtype)) for node in inputs]
     try:
         with warnings.catch_warnings(action="ignore"):

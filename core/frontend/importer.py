@@ -23,7 +23,7 @@ _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
 
 
 def constant(tensor: Tensor, origin: Origin) -> Node:
-    dtype = calls.dtype_of(tensor.dtype)
+    dtype = calls.dtype_of(tensor.dtype, origin)
     return Node(CONST, (), tuple(tensor.shape), dtype, {"value": to_numpy(tensor.detach().cpu())}, origin)
 
 
@@ -88,7 +88,7 @@ def _import_call(node: fx.Node, args: list[Any], kwargs: dict[str, Any], origin:
     if name == "cond":
         return _both_branches(*args, origin=origin)
     if not isinstance(example, Tensor | list | tuple):
-        return static(example, origin)
+        return _number(node, args, origin)
     if not isinstance(node.target, torch._ops.OpOverload):
         raise ArmpipeError(
             f"{origin} uses {name}, which cannot be lowered. Of control flow only torch.cond can; "
@@ -101,17 +101,26 @@ def _import_call(node: fx.Node, args: list[Any], kwargs: dict[str, Any], origin:
     operands, arguments = calls.with_slots(named)
     origin = Origin(origin.name, op.rpartition(".")[0], origin.module, origin.source)
     if isinstance(example, Tensor):
-        shape, dtype = static_shape(example, origin), calls.dtype_of(example.dtype)
+        shape, dtype = static_shape(example, origin), calls.dtype_of(example.dtype, origin)
         return Node(op, operands, shape, dtype, {"arguments": arguments}, origin)
     call = Node(op, operands, (), DType.BOOL, {"arguments": arguments, "results": len(example)}, origin)
     if any(isinstance(result, list | tuple) for result in example):
         raise ArmpipeError(f"{origin} gives nested lists, which cannot be lowered; export the model without it")
     return [
-        Node(PICK, (call,), static_shape(result, origin), calls.dtype_of(result.dtype), {"index": index}, origin)
-        if isinstance(result, Tensor)
+        Node(PICK, (call,), static_shape(x, origin), calls.dtype_of(x.dtype, origin), {"index": index}, origin)
+        if isinstance(x, Tensor)
         else None
-        for index, result in enumerate(example)
+        for index, x in enumerate(example)
     ]
+
+
+def _number(node: fx.Node, args: list[Any], origin: Origin) -> Any:
+    """A size or another Python number. Export knows most; the rest may follow from a buffer's `.item()`."""
+    if callable(node.target) and all(isinstance(arg, int | float) for arg in args):
+        return node.target(*args)
+    if str(node.target).startswith(("aten.item.", "aten._local_scalar_dense.")) and args[0].is_constant:
+        return args[0].value.item()
+    return static(node.meta.get("val"), origin)
 
 
 def _both_branches(condition: Any, *rest: Any, origin: Origin) -> list[Any]:

@@ -49,7 +49,7 @@ def import_program(exported: ExportedProgram) -> Program:
         if not isinstance(example, Tensor):
             values.append(static(getattr(spec.arg, "value", example), origin))
         elif spec.kind is InputKind.USER_INPUT or spec.target in mutated:
-            node = Node(INPUT, (), static_shape(example, origin), calls.dtype_of(example.dtype), origin=origin)
+            node = Node(INPUT, (), static_shape(example, origin), calls.dtype_of(example.dtype, origin), origin=origin)
             (inputs if spec.kind is InputKind.USER_INPUT else state)[origin.name] = node
             values.append(node)
             if not all(isinstance(size, int) for size in example.shape):

@@ -21,6 +21,7 @@ from ..tosa.builder import Builder
 from ..tosa.operators import Kind, kind_of
 
 _DEEPEST_NESTING = 40
+_BYTES_AND_INDICES = (DType.UINT8, DType.BOOL, DType.INT64)
 _HINTS = {"copy", "cudnn_enable", "cudnn_enabled", "implicit", "non_blocking", "sparse_grad"}  # They change no value.
 
 
@@ -96,8 +97,9 @@ class Lowering:
             raise PluginError(f"lowering {self.origin} gave {result}, where PyTorch gives {list(source.shape)}")
         if result.is_constant and result.dtype is source.dtype:
             return result
-        if source.dtype is DType.UINT8 and result.dtype is DType.INT16 and kind_of(result) is not Kind.ELEMENTWISE:
-            return result
+        is_moved = kind_of(result) is not Kind.ELEMENTWISE and all(x.dtype in _BYTES_AND_INDICES for x in source.inputs)
+        if source.dtype is DType.UINT8 and result.dtype is DType.INT16 and is_moved:
+            return result  # Bytes that were only moved need no wrapping.
         return self.b.cast(self.narrowed(result), source.dtype)
 
     def _lower_call(self, op: str, template: calls.Arguments, operands: tuple[Node, ...]) -> Any:
@@ -148,6 +150,8 @@ class Lowering:
         self.active.append(op)
         try:
             for node in walk(filter(None, results), set(inputs)):
+                if node.op.startswith("prims."):  # The level below ATen, where no plugin works.
+                    raise Declined(f"no plugin lowers {packet(op)}")
                 values[node] = self.node(node, tuple(values[operand] for operand in node.inputs))
         finally:
             self.active.pop()

@@ -27,6 +27,12 @@ def lower_leaky_relu(b: api.Builder, x: api.Node, negative_slope: float) -> api.
     return (b.maximum if negative_slope <= 1 else b.minimum)(x, b.mul(x, negative_slope))
 
 
+def lower_rrelu(b: api.Builder, x: api.Node, lower: float, upper: float, training: bool) -> api.Node:
+    if training:
+        raise api.ArmpipeError("an RReLU is in training mode; call model.eval() before torch.export.export")
+    return lower_leaky_relu(b, x, (lower + upper) / 2)
+
+
 def lower_hardsigmoid(b: api.Builder, x: api.Node) -> api.Node:
     return b.clamp(b.add(b.mul(x, 1 / 6), 0.5), 0, 1)
 
@@ -105,6 +111,7 @@ def armpipe_visitors() -> list[api.Visitor]:
         api.Visitor("aten.hardtanh", lower_hardtanh),
         api.Visitor(api.aten("clamp clip clamp_min clamp_max"), lower_clamp),
         api.Visitor("aten.leaky_relu", lower_leaky_relu, types=api.FLOATS),
+        api.Visitor("aten.rrelu", lower_rrelu, types=api.FLOATS),
         api.Visitor("aten.hardsigmoid", lower_hardsigmoid, types=api.FLOATS),
         api.Visitor("aten.hardswish", lower_hardswish, types=api.FLOATS),
         api.Visitor("aten.silu", lower_silu, types=api.FLOATS),

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -29,6 +29,15 @@ def edges(size: int, span: int, stride: int, padding: int, ceil_mode: bool) -> t
     return padding, padding + (extra if room + extra < size + padding else 0)
 
 
+def window_cells(size: int, count: int, kernel: int, step: int, padding: int, gap: int) -> api.Array:
+    """The cells of each window along one axis. In place of padding a cell repeats, which changes no maximum."""
+    cells = np.arange(count)[:, None] * step - padding + np.arange(kernel) * gap
+    inside = (cells >= 0) & (cells < size)
+    if not inside.any(1).all():
+        raise api.Declined("one of its windows sees padding alone")
+    return np.where(inside, cells, np.take_along_axis(cells, inside.argmax(1)[:, None], 1))
+
+
 def lower_max_pool(
     b: api.Builder,
     x: api.Node,
@@ -49,13 +58,10 @@ def lower_max_pool(
         )
         if spans == kernel:
             return b.pool("MAX", cells, kernel, steps, pad)
-        # TOSA has no dilated pool: take the maximum of shifted copies.
-        cells = b.pad(cells, [(0, 0), *pad, (0, 0)], -math.inf if x.dtype.is_float else x.dtype.limits[0])
-        for axis, (span, step, gap) in enumerate(zip(spans, steps, gaps, strict=True), start=1):
-            stop = cells.shape[axis] - span + 1
-            cells, *others = (b.slice(cells, axis, shift, shift + stop, step) for shift in range(0, span, gap))
-            for other in others:
-                cells = b.maximum(cells, other)
+        for axis, (size, step, gap) in enumerate(zip(kernel, steps, gaps, strict=True), start=1):
+            count = (cells.shape[axis] + sum(pad[axis - 1]) - spans[axis - 1]) // step + 1
+            taps = window_cells(cells.shape[axis], count, size, step, pad[axis - 1][0], gap)
+            cells = reduce(b.maximum, [b.take(cells, axis, tap) for tap in taps.T])  # TOSA has no dilated pool.
         return cells
 
     return channels_last(b, x, axes, pool)
@@ -66,14 +72,7 @@ def lower_max_pool_with_indices(b: api.Builder, x: api.Node, *, axes: int, **win
     peaks = lower_max_pool(b, x, axes=axes, **window)
     sizes = x.shape[-axes:]
     spelt = (window["kernel_size"], window["stride"] or window["kernel_size"], window["padding"], window["dilation"])
-    lines = []
-    for size, count, kernel, step, padding, gap in zip(
-        sizes, peaks.shape[-axes:], *(api.per_axis(entry, axes) for entry in spelt), strict=True
-    ):
-        cells = np.arange(count)[:, None] * step - padding + np.arange(kernel) * gap
-        inside = (cells >= 0) & (cells < size)
-        first = np.take_along_axis(cells, inside.argmax(1)[:, None], 1)
-        lines.append(np.where(inside, cells, first))  # In place of padding a cell repeats.
+    lines = list(map(window_cells, sizes, peaks.shape[-axes:], *(api.per_axis(entry, axes) for entry in spelt)))
     places = lines[0] if axes == 1 else lines[0][:, None, :, None] * sizes[1] + lines[1][None, :, None, :]
     places = places.reshape(*peaks.shape[-axes:], -1)
     winner = b.aten("argmax", b.take(b.reshape(x, (*x.shape[:-axes], -1)), -1, places), -1, True)
@@ -145,6 +144,23 @@ def lower_adaptive_max_pool(b: api.Builder, x: api.Node, output_size: list[int])
         windows = (b.slice(x, axis, i * size // count, -(-(i + 1) * size // count)) for i in range(count))
         x = x if count == size else b.concat([b.reduce("MAX", window, axis) for window in windows], axis)
     return [x, None]
+
+
+def absorb_padding(b: api.Builder, pool: api.Node) -> api.Node | None:
+    """max_pool(pad(x, -inf)) -> max_pool(x) with more padding of its own"""
+    (padded,) = pool.inputs
+    if padded.op != "tosa.PAD" or padded.attrs["value"] > padded.dtype.limits[0]:
+        return None
+    batch, *spatial, channels = padded.attrs["padding"]
+    pad = np.add(pool.attrs["pad"], np.ravel(spatial))
+    if any(batch + channels) or (pad >= np.repeat(pool.attrs["kernel"], 2)).any():
+        return None
+    return b.like(pool, padded.inputs[0], pad=tuple(pad.tolist()))
+
+
+@api.hookimpl
+def armpipe_rewrites() -> list[api.Rewrite]:
+    return [api.Rewrite("tosa.MAX_POOL2D", absorb_padding)]
 
 
 @api.hookimpl

@@ -74,6 +74,11 @@ def lower_vector_norm(
     return norm
 
 
+def lower_cdist(b: api.Builder, x1: api.Node, x2: api.Node, p: float, compute_mode: int | None) -> api.Node:
+    gaps = b.sub(b.aten("unsqueeze", x1, -2), b.aten("unsqueeze", x2, -3))
+    return lower_vector_norm(b, gaps, p, -1, keepdim=False, dtype=None)
+
+
 def lower_logsumexp(b: api.Builder, x: api.Node, dim: Axes, keepdim: bool) -> api.Node:
     x = b.cast(x, FP32)
     peak = b.reduce("MAX", x, dim)
@@ -96,5 +101,6 @@ def armpipe_visitors() -> list[api.Visitor]:
             for name in ("var", "std", "var_mean", "std_mean")
         ),
         api.Visitor("aten.linalg_vector_norm", lower_vector_norm, types=api.FLOATS),
+        api.Visitor(api.aten("cdist _cdist_forward"), lower_cdist, types=api.FLOATS),
         api.Visitor("aten.logsumexp", lower_logsumexp),
     ]

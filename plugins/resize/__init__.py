@@ -52,6 +52,8 @@ def lower_resize(
     **scales: float | None,
 ) -> api.Node:
     sizes, nearest = x.shape[2:], mode != "linear"
+    if not nearest and not x.dtype.is_float:
+        raise api.Declined("it interpolates integers; cast them to float first")
     factors = [*(scale_factors or scales.values())] or [None] * len(sizes)
     counts = output_size or [int(size * (factor or 1)) for size, factor in zip(sizes, factors, strict=True)]
     reads = list(map(partial(positions, mode=mode, align_corners=align_corners), sizes, counts, factors))
