@@ -29,6 +29,16 @@ def operators(registry: Registry, target: Target | None = None) -> list[dict[str
     return [entries[op] for op in sorted(entries)]
 
 
+def tosa_limits(registry: Registry, target: Target | None = None) -> list[tuple[str, str, str]]:
+    """The limits that hold whichever PyTorch operator leads to a TOSA one: operators, targets, and the sentence."""
+    names: dict[tuple[str, str], list[str]] = {}
+    for chosen in [target] if target else map(targets.parse, _USUAL_TARGETS):
+        for check in registry.of_kind(SupportCheck, chosen):
+            if ops := ", ".join(op for op in check.ops if op.startswith("tosa.")):
+                names.setdefault((ops, check.limit), []).append(chosen.name)
+    return [(ops, ", ".join(names[ops, limit]), limit) for ops, limit in sorted(names)]
+
+
 def _types(visitor: Visitor, target: Target) -> list[str]:
     def name(dtype: DType) -> str | None:
         if dtype.is_float and target.quantised:

@@ -59,6 +59,20 @@ def names() -> list[str]:
     return [*npus, *tosa, *(f"{TOSA_0_80}+{profile}" for profile in _PROFILES_0_80), VGF]
 
 
+def describe(name: str) -> dict[str, object]:
+    """What `list-targets` shows of a target."""
+    target = parse(name)
+    quantises = "always" if target.quantised else "with --quantize" if "INT" in target.features else "never"
+    outputs = {VGF: "TOSA 1.0 and VGF", TOSA_0_80: "TOSA 0.80", TOSA_1_0: "TOSA 1.0"}
+    return {
+        "name": name,
+        "macs": target.macs or None,
+        "features": [feature for feature in (*PROFILES, *EXTENSIONS) if feature in target.features],
+        "quantises": quantises,
+        "output": outputs.get(target.family, "TOSA 1.0 and a command stream"),
+    }
+
+
 def parse(text: str, quantize: bool = False) -> Target:
     """The target that `text` names, in any letter case."""
     name, family, features = _identify(text.strip())

@@ -36,7 +36,7 @@ def written(graph, target="TOSA-1.0+INT"):
 
 
 def through_vela(graph, target):
-    return vela.compile_tosa(written(graph), Board.choose(targets.parse(target), Options()))
+    return vela.compile_tosa(written(graph, target), Board.choose(targets.parse(target), Options()))
 
 
 def samples(graph):

@@ -85,6 +85,7 @@ U55_LACKS = {
     "division": lambda: b.concat(map(divided, (1, 2, 3, -7, 1000, 2**30 + 1, 2**31 - 1)), 0),
     "long transpose": lambda: b.transpose(tensor(INT8, 2, 65537), (1, 0)),
     "long int32 transpose": lambda: b.transpose(tensor(INT32, 2, 2, 16385), (1, 0, 2)),
+    "long sum of channels": lambda: b.reduce("SUM", b.rescale(tensor(INT8, 1, 65537), INT32, input_zp=3), 1),
     "long sum": lambda: b.reduce("SUM", b.cast(tensor(INT8, 65537, 2), INT32), 0),
     "depthwise stride of 4": lambda: convolved(b, tensor(INT8, 1, 19, 23, 4), 4, (3, 3), True, stride=(4, 5)),
     "greater": lambda: b.greater(*pair(INT32)),
@@ -146,6 +147,14 @@ def test_what_cannot_be_rewritten_is_declined_with_a_reason(reason, target):
     with pytest.raises(Rejected, match=reason):
         finish(graph, editor(target))
     through_vela(finish(graph, editor(U85)), U85)
+
+
+@pytest.mark.parametrize("target", NPUS)
+def test_tensors_stop_below_2_gib(target):
+    inside, outside = (graph_of(b.pad(tensor(INT8, 32768, width), [(0, 0), (0, 1)])) for width in (16384, 65535))
+    assert through_vela(finish(inside, editor(target)), target).ram_bytes >= inside.outputs[0].size
+    with pytest.raises(Rejected, match="2 GiB"):
+        finish(outside, editor(target))
 
 
 def dilated(dtype, shape, kernel, gaps, depthwise=False):

@@ -4,6 +4,7 @@ import json
 from typing import Annotated
 
 import typer
+from rich.table import Table
 
 from .. import catalogue, registry, targets
 from .console import diagnostics, results
@@ -20,7 +21,8 @@ def list_ops(
     plugins = registry.installed()
     for name, cause in plugins.broken.items():
         diagnostics().print(f"warning: the plugin {name} is broken and was left out: {cause}", style="yellow")
-    entries = catalogue.operators(plugins, targets.parse(target) if target else None)
+    chosen = targets.parse(target) if target else None
+    entries = catalogue.operators(plugins, chosen)
     if as_json:
         print(json.dumps(entries, indent=1))
         return
@@ -32,4 +34,22 @@ def list_ops(
             text = "; ".join([", ".join(support["types"]) or "by rewriting", *support["limits"]])
             alike.setdefault(text, []).append(name)
         lines += [f"    {', '.join(names)}: {text}" for text, names in alike.items()]
+    if limits := catalogue.tosa_limits(plugins, chosen):
+        lines += ["", "Limits on the TOSA that any operator is lowered to:"]
+        lines += [f"{ops}\n    {names}: {limit}" for ops, names, limit in limits]
     results().print("\n".join(lines))
+
+
+def list_targets(as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False) -> None:
+    """List the targets: the NPUs with their MAC counts, the TOSA profiles, and VGF.
+
+    Example: armpipe list-targets
+    """
+    if as_json:
+        print(json.dumps([targets.describe(name) for name in targets.names()], indent=1))
+        return
+    table = Table("target", "MACs", "quantises", "output", box=None, pad_edge=False)
+    for entry in map(targets.describe, targets.names()):
+        table.add_row(*(str(entry[key] or "") for key in ("name", "macs", "quantises", "output")))
+    results().print(table)
+    results().print(f"\n{targets.TOSA_1_0} also takes the extensions +{', +'.join(targets.EXTENSIONS)}.")

@@ -75,6 +75,7 @@ def infer(op: str, operands: Sequence[Node], attrs: Mapping[str, Any]) -> Result
     operator = OPERATORS[op]
     try:
         require(operator.arity in (None, len(operands)), f"takes {operator.arity} operands, not {len(operands)}")
+        require(operands, "takes at least one operand")
         dtype = operands[operator.typed_by].dtype
         require(dtype in operator.types, f"takes {', '.join(map(str, operator.types))}, not {dtype}")
         return operator.infer(*operands, **attrs)
@@ -85,7 +86,7 @@ def infer(op: str, operands: Sequence[Node], attrs: Mapping[str, Any]) -> Result
 def features_needed(node: Node) -> frozenset[str]:
     """The profiles and extensions that a node needs, strictly read."""
     if node.op not in OPERATORS:
-        return frozenset({{**ANYTHING, DType.INT4: "int4", INT48: "int16"}[node.dtype]} - {""})
+        return _with_profiles({{**ANYTHING, DType.INT4: "int4", INT48: "int16"}[node.dtype]})
     operator = OPERATORS[node.op]
     needs = {operator.types[node.inputs[operator.typed_by].dtype]}
     if operator.name == "CAST":
@@ -93,7 +94,13 @@ def features_needed(node: Node) -> frozenset[str]:
         needs = floats or {"INT"}
     if any(operand.dtype is DType.INT4 for operand in node.inputs):
         needs.add("int4")
-    return frozenset(needs - {""})
+    return _with_profiles(needs)
+
+
+def _with_profiles(needs: set[str]) -> frozenset[str]:
+    """An extension needs the profile that it extends."""
+    extended = {"bf16": "FP", "int16": "INT", "int4": "INT"}
+    return frozenset(needs | {extended.get(need, "") for need in needs}) - {""}
 
 
 def require(condition: object, complaint: str) -> None:
@@ -261,7 +268,7 @@ def _pad(x: Node, *, padding: Sequence[tuple[int, int]], value: float) -> Result
     return tuple(size + sum(pair) for size, pair in zip(x.shape, padding, strict=True)), x.dtype
 
 
-@define("CONCAT", None, {**ANYTHING, INT16: "int16"})
+@define("CONCAT", None, ANYTHING)
 def _concat(*parts: Node, axis: int) -> Result:
     _require_one_type(*parts)
     _require_axes(parts[0], axis)

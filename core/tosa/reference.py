@@ -19,8 +19,9 @@ from ..ir.dtypes import Array
 
 def run(tosa: bytes, inputs: Sequence[Array]) -> list[Array]:
     """The outputs of a TOSA 1.0 file. The model checks only the byte count of each input."""
+    buffers = [np.ascontiguousarray(values).view(f"u{values.itemsize}") for values in inputs]  # None holds bfloat16.
     with _native_output_dropped():
-        outputs, status = tosa_reference_model.run(tosa, [np.require(values, requirements="C") for values in inputs])
+        outputs, status = tosa_reference_model.run(tosa, buffers)
     if status == tosa_reference_model.GraphStatus.TOSA_UNPREDICTABLE:
         raise ArmpipeError(
             "TOSA leaves the result for this input undefined: an index is out of range, "
@@ -46,7 +47,7 @@ def validate(tosa: bytes, features: Iterable[str]) -> None:
         check = [tools / "tosa-opt", f"--tosa-attach-target={target}", "--tosa-validate=strict-op-spec-alignment", text]
         for command in (translate, check):
             done = subprocess.run(list(map(str, command)), capture_output=True, text=True, check=False)
-            if done.returncode and not ("int16" in features and _only_int16_concats(done.stderr)):
+            if done.returncode and not _only_int16_concats(done.stderr):
                 raise ArmpipeError(f"invalid TOSA: {done.stderr[:600]}")
 
 

@@ -2,12 +2,23 @@
 
 from armpipe import api
 
+ABS = api.aten("abs absolute")
+LIMIT = "At most 6 axes, and under 2 GiB as int32."
+
 
 def lower_abs(b: api.Builder, x: api.Node) -> api.Node:
-    """Narrow integers go through int32. A quantised tensor needs one table, and the core makes it."""
-    return b.elementwise("ABS", x)
+    return b.elementwise("ABS", x)  # The core takes narrow integers through int32, and quantised ones through a table.
+
+
+def too_large(x: api.Node) -> str | None:
+    return f"{list(x.shape)} is too large for an NPU. {LIMIT}" if x.rank > 6 or x.size * 4 >= 2**31 else None
 
 
 @api.hookimpl
 def armpipe_visitors() -> list[api.Visitor]:
-    return [api.Visitor(api.aten("abs absolute"), lower_abs, types=api.FLOATS + api.INTEGERS)]
+    return [api.Visitor(ABS, lower_abs, types=api.FLOATS + api.INTEGERS)]
+
+
+@api.hookimpl
+def armpipe_support_checks() -> list[api.SupportCheck]:
+    return [api.SupportCheck(ABS, too_large, targets=(api.ETHOS_U,), limit=LIMIT)]

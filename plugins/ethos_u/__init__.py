@@ -12,4 +12,4 @@ def armpipe_rewrites() -> list[api.Rewrite]:
 
 @api.hookimpl
 def armpipe_support_checks() -> list[api.SupportCheck]:
-    return [*integers.CHECKS, *lookups.CHECKS]
+    return [*integers.CHECKS, *lookups.CHECKS, *sizes.CHECKS]

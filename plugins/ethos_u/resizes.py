@@ -1,6 +1,7 @@
 """RESIZE for the U55 and U65, which can only repeat each cell 2, 4 or 8 times on both axes."""
 
 import math
+from fractions import Fraction
 
 import numpy as np
 
@@ -21,17 +22,29 @@ def resize_by_axis(b: api.Builder, node: api.Node) -> api.Node | None:
     for factor in NATIVE_FACTORS:
         if all(np.array_equal(read, np.arange(x.shape[axis]).repeat(factor)) for axis, read in reads.items()):
             return repeated(b, node, factor)
+    periods = {axis: period for axis, read in reads.items() if (period := period_of(node, axis, read))}
+    for axis in sorted(periods):  # Edges are repeated first, while the tensor is smallest.
+        before, after = max(-math.floor(reads[axis][0]), 0), max(math.floor(reads[axis][-1]) + 2 - x.shape[axis], 0)
+        x = b.concat([b.slice(x, axis, 0, 1)] * before + [x] + [b.slice(x, axis, -1)] * after, axis)
+        reads[axis] += before
     for axis, read in reads.items():
-        up, down = node.attrs["scale"][2 * axis - 2 : 2 * axis]
-        phases, stride = up // math.gcd(up, down), down // math.gcd(up, down)
-        if (read.clip(0, x.shape[axis] - 1) % 1 == 0).all():
-            x = b.take(x, axis, read.clip(0, x.shape[axis] - 1).astype(int))
-        elif phases <= MOST_PHASES and stride <= LONGEST_STRIDE and len(read) % phases == 0:
-            x = by_phases(b, x, axis, read, phases, stride)
+        inside = read.clip(0, x.shape[axis] - 1)
+        if axis in periods:
+            x = by_phases(b, x, axis, read, *periods[axis])
+        elif (inside % 1 == 0).all():
+            x = b.take(x, axis, inside.astype(int))
         else:
-            weights = (1 - np.abs(read.clip(0, x.shape[axis] - 1)[:, None] - np.arange(x.shape[axis]))).clip(0)
+            weights = (1 - np.abs(inside[:, None] - np.arange(x.shape[axis]))).clip(0)
             x = b.move_axis(b.linear(b.move_axis(x, axis, -1), b.const(weights)), -1, axis)
     return x
+
+
+def period_of(node: api.Node, axis: int, read: api.Array) -> tuple[int, int] | None:
+    """After how many output and input cells an interpolation repeats itself, if that is few."""
+    phases, stride = Fraction(*node.attrs["scale"][2 * axis - 2 : 2 * axis]).as_integer_ratio()
+    mixes = (read.clip(0, node.inputs[0].shape[axis] - 1) % 1).any()
+    is_short = phases <= MOST_PHASES and stride <= LONGEST_STRIDE and len(read) % phases == 0
+    return (phases, stride) if mixes and is_short else None
 
 
 def positions(node: api.Node, axis: int) -> api.Array:
@@ -54,13 +67,11 @@ def by_phases(b: api.Builder, x: api.Node, axis: int, read: api.Array, phases: i
     """Every `phases`-th output cell mixes two neighbours in the same shares, which is a depthwise convolution."""
     shape = (*x.shape[:axis], len(read), *x.shape[axis + 1 :])
     firsts, reach = np.floor(read[:phases]).astype(int), (len(read) // phases - 1) * stride + 2
-    before, after = max(-firsts[0], 0), max(firsts[-1] + reach - x.shape[axis], 0)
-    edged = b.concat([b.slice(x, axis, 0, 1)] * before + [x] + [b.slice(x, axis, -1)] * after, axis)
     window, steps = ((2, 1), (stride, 1)) if axis == 1 else ((1, 2), (1, stride))
     parts = []
-    for first, share in zip(firsts + before, read[:phases] - firsts, strict=True):
+    for first, share in zip(firsts, read[:phases] - firsts, strict=True):
         weight = np.repeat([1 - share, share], x.shape[3]).reshape(*window, -1, 1)
-        parts.append(b.conv(b.slice(edged, axis, first, first + reach), b.const(weight), stride=steps, depthwise=True))
+        parts.append(b.conv(b.slice(x, axis, first, first + reach), b.const(weight), stride=steps, depthwise=True))
     return b.reshape(b.concat(parts, axis + 1), shape)
 
 

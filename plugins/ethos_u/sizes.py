@@ -46,6 +46,17 @@ def long_sum_along_channels(b: api.Builder, node: api.Node) -> api.Node | None:
     return b.reshape(b.reduce("SUM", b.transpose(b.reshape(x, around(x, axis)), (0, 2, 1)), 2), node.shape)
 
 
+def long_sum_in_halves(b: api.Builder, node: api.Node) -> api.Node | None:
+    """sum(widen(x with a long axis)) -> sum(widen(one half)) + sum(widen(the other))"""
+    (x,), (axis, *others) = node.inputs, node.attrs["axes"]
+    if others or x.shape[axis] <= LONGEST_AXIS or x.op not in ("tosa.RESCALE", "tosa.CAST"):
+        return None
+    if len(x.attrs.get("shift", ())) > 1:
+        return None  # It has a scale for each channel.
+    half = x.shape[axis] // 2
+    return b.add(*(b.like(node, b.like(x, b.slice(x.inputs[0], axis, *ends))) for ends in ((0, half), (half, None))))
+
+
 def tile_in_stages(b: api.Builder, node: api.Node) -> api.Node | None:
     """tile(x, many) -> tile(tile(x, several), several), and the rest"""
     (x,), multiples = node.inputs, list(node.attrs["multiples"])
@@ -95,6 +106,12 @@ def transpose_axis_by_axis(b: api.Builder, node: api.Node) -> api.Node | None:
     return b.reshape(x, node.shape)
 
 
+def is_past_addresses(node: api.Node) -> str | None:
+    """From 2 GiB on, Vela's sizes wrap around, and it does not always say so."""
+    stored = (end for end in (node, *node.inputs) if end.size * end.dtype.bits // 8 >= 2**31)
+    return next((f"{end} takes 2 GiB or more; compile for a smaller input" for end in stored), None)
+
+
 def tosa(names: str) -> list[str]:
     return [f"tosa.{name}" for name in names.split()]
 
@@ -108,7 +125,16 @@ REWRITES = [
     api.Rewrite("tosa.CONV2D", deep_convolution_in_halves, targets=EVERY_NPU),
     api.Rewrite("tosa.TRANSPOSE", long_transpose_in_pieces, targets=SMALL_NPUS, final=True),
     api.Rewrite("tosa.REDUCE_SUM", long_sum_along_channels, targets=SMALL_NPUS, final=True),
+    api.Rewrite("tosa.REDUCE_SUM", long_sum_in_halves, targets=SMALL_NPUS, final=True),
     api.Rewrite("tosa.TILE", tile_in_stages, targets=EVERY_NPU, final=True),
     api.Rewrite(ALONG_AXES + CELL_BY_CELL, on_fewer_axes, targets=EVERY_NPU, final=True),
     api.Rewrite("tosa.TRANSPOSE", transpose_axis_by_axis, targets=EVERY_NPU, final=True),
+]
+CHECKS = [
+    api.SupportCheck(
+        tosa("CONCAT GATHER PAD RESCALE RESIZE TABLE TILE TRANSPOSE"),
+        is_past_addresses,
+        targets=EVERY_NPU,
+        limit="Each tensor is under 2 GiB.",
+    )
 ]

@@ -6,6 +6,8 @@ import numpy as np
 
 from armpipe import api
 
+LIMIT = "At most 6 axes, and values and index each under 2 GiB."
+
 
 def lower_gather(b: api.Builder, x: api.Node, dim: int, index: api.Node) -> api.Node:
     """Each line along `dim` is one batch of a GATHER: [N,K] is gathered as [N,K,1], and [N,K,C] as [N*C,K,1].
@@ -40,8 +42,9 @@ def without_repeats(b: api.Builder, index: api.Node, axes: list[int]) -> api.Nod
     return b.crop(index, [0] * index.rank, shape)
 
 
-def index_is_computed(index: api.Node) -> str | None:
-    return None if index.is_constant else "this NPU cannot look up an index that is computed at run time; the U85 can"
+def too_large(x: api.Node, index: api.Node) -> str | None:
+    fits = x.rank <= 6 and all(operand.size * operand.dtype.bits // 8 < 2**31 for operand in (x, index))
+    return None if fits else f"{list(x.shape)} at {list(index.shape)} is too large for an NPU. {LIMIT}"
 
 
 @api.hookimpl
@@ -51,5 +54,5 @@ def armpipe_visitors() -> list[api.Visitor]:
 
 @api.hookimpl
 def armpipe_support_checks() -> list[api.SupportCheck]:
-    limit = "The index must be a constant."
-    return [api.SupportCheck("aten.gather", index_is_computed, targets=(api.U55, api.U65), limit=limit)]
+    sizes = api.SupportCheck("aten.gather", too_large, targets=(api.ETHOS_U,), limit=LIMIT)
+    return [sizes, api.constant_indices("aten.gather", "index")]

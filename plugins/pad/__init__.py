@@ -1,9 +1,14 @@
 """torch.nn.functional.pad, in all its modes"""
 
+import math
+
 import numpy as np
 
 from armpipe import api
 
+PAD = api.aten("pad constant_pad_nd")
+LIMIT = "At most 6 axes, and under 2 GiB once padded."
+LONGEST_FOLDED = 127  # Cells that a convolution on an NPU can add by itself.
 NUMPY_MODES = {"reflect": "reflect", "replicate": "edge", "circular": "wrap"}
 
 
@@ -32,17 +37,28 @@ def fold_into_convolution(b: api.Builder, conv: api.Node) -> api.Node | None:
     if padded.op != "tosa.PAD" or padded.attrs["value"] != 0:
         return None
     batch, *spatial, channels = padded.attrs["padding"]
-    if any(batch + channels):
-        return None
     pad = np.add(conv.attrs["pad"], np.ravel(spatial))
+    if any(batch + channels) or pad.max() > LONGEST_FOLDED:
+        return None
     return b.like(conv, padded.inputs[0], *parameters, pad=tuple(pad.tolist()))
+
+
+def too_large(x: api.Node, pad: list[int]) -> str | None:
+    shape = [size + sum(pair) for size, pair in zip(x.shape, by_axis(pad, x.rank), strict=True)]
+    fits = x.rank <= 6 and math.prod(shape) * x.dtype.bits // 8 < 2**31
+    return None if fits else f"{shape} is too large for an NPU. {LIMIT}"
 
 
 @api.hookimpl
 def armpipe_visitors() -> list[api.Visitor]:
-    return [api.Visitor(api.aten("pad constant_pad_nd"), lower_pad)]
+    return [api.Visitor(PAD, lower_pad)]
 
 
 @api.hookimpl
 def armpipe_rewrites() -> list[api.Rewrite]:
     return [api.Rewrite(("tosa.CONV2D", "tosa.CONV3D", "tosa.DEPTHWISE_CONV2D"), fold_into_convolution)]
+
+
+@api.hookimpl
+def armpipe_support_checks() -> list[api.SupportCheck]:
+    return [api.SupportCheck(PAD, too_large, targets=(api.ETHOS_U,), limit=LIMIT)]
