@@ -1,24 +1,30 @@
 """armpipe compiles PyTorch models for Arm's Ethos-U NPUs."""
 
+import os
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
 from .build.result import Build
 from .errors import ArmpipeError
-from .options import Options
 from .progress import Progress
+from .request import Request
 
 __all__ = ["ArmpipeError", "Build", "__version__", "compile"]
 __version__ = version("armpipe")
 
 
-def compile(model: Any, example_inputs: Any = None, *, target: str, calibration: Any = None, **options: Any) -> Build:
+def compile(
+    model: Any, example_inputs: Any = None, *, target: str, calibration: Any = None, recipe: Any = None, **options: Any
+) -> Build:
     """Compile a module, an exported program or a .pt2 file.
 
     `example_inputs`, a tuple or a dict of keyword arguments, are needed to export a module. `calibration` is a
-    file, a folder, arrays, or any iterable of samples or batches. The other keywords are those of the command
-    `armpipe compile`. Raises `ArmpipeError` with the cause and a remedy.
+    file, a folder, arrays, or any iterable of samples or batches. `recipe` is a TOML file or a dict of its tables.
+    The other keywords are the flags of `armpipe compile`. Raises `ArmpipeError` with the cause and a remedy.
     """
+    request = Request.of(target, recipe, options, Path(model).stem if isinstance(model, str | os.PathLike) else "model")
     from .pipeline import compile_model  # It imports torch, which takes seconds.
 
-    return compile_model(model, example_inputs, target, calibration, Options(**options), Progress())
+    build = compile_model(model, example_inputs, calibration, request, Progress())
+    return build.emit(request.recipe.options.emit, name=request.recipe.options.name)

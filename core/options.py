@@ -1,19 +1,126 @@
 """What a user can choose for one compile."""
 
+import difflib
+import math
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, fields
+from typing import Any
+
+from .errors import ArmpipeError
+
+STAGES = ("import", "lower", "optimise", "calibrate", "quantise", "finish")
+_CHOICES: dict[str, Sequence[object]] = {
+    "activations": ("int8", "int16"),
+    "weights": ("int8", "int4"),
+    "optimise": ("speed", "size"),
+    "effort": (0, 1, 2),
+    "io_layout": ("model", "nhwc"),
+    **dict.fromkeys(("quantize", "strict", "random_calibration", "per_channel"), (True, False)),
+}
+_UNITS = {"": 1, "b": 1, "k": 2**10, "kib": 2**10, "kb": 2**10, "m": 2**20, "mib": 2**20, "mb": 2**20}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """The keywords of `armpipe.compile`. Each is a flag of `armpipe compile` too."""
+    """The keywords of `armpipe.compile`. All but the metric are flags of `armpipe compile` too."""
 
     quantize: bool = False  # Quantise for a target that also has floats.
     strict: bool = False  # Fail where a layer would stay on the CPU.
     random_calibration: bool = False  # Calibrate on noise, which gives real cycles and no real accuracy.
+
+    activations: str = "int8"  # This and the next two are the scheme of each layer that a recipe does not name.
+    weights: str = "int8"
+    per_channel: bool = True
+    weight_loss_db: float = 0.25  # The SQNR that may be spent on weights that compress better.
+    min_sqnr: float | None = None  # Widen layers until the outputs reach this many dB,
+    metric: Callable[[list[Any], list[Any]], float] | None = None  # or until metric(float outputs, compiled ones)
+    min_metric: float | None = None  # reaches this.
+
+    optimise: str = "speed"
+    effort: int = 1  # How long Vela is asked for cheaper forms and schedules.
+    ram: int | str | None = None  # Budgets, in bytes or as "256KiB".
+    flash: int | str | None = None
     vela_config: str | os.PathLike[str] | None = None  # A vendor's Vela .ini file.
     system_config: str | None = None  # Names of sections in that file.
     memory_mode: str | None = None
+
+    io_layout: str = "model"
+    image_mean: Sequence[float] | None = None  # The first input becomes uint8 pixels, for a model that
+    image_std: Sequence[float] | None = None  # takes (pixels / 255 - mean) / std.
     emit: Sequence[str] = ()  # Output formats to add to the build.
     name: str | None = None  # What firmware calls the model.
+    dump: Sequence[str] = ()  # Stages after which the graph is printed.
+
+    @classmethod
+    def of(cls, given: Mapping[str, Any]) -> "Options":
+        """Options from keywords, or an error that names the one at fault."""
+        require_known(given, [field.name for field in fields(cls)], "there is no option")
+        listed = {key: _words(given[key]) for key in ("emit", "dump") if key in given}
+        options = cls(**{**given, **listed})
+        for key, choices in _CHOICES.items():
+            require_choice(key, getattr(options, key), choices)
+        for stage in options.dump:
+            require_choice("dump", stage, STAGES)
+        for key in ("weight_loss_db", "min_sqnr", "min_metric"):
+            if (value := getattr(options, key)) is not None and not is_number(value):
+                raise ArmpipeError(f"{key} must be a number, not {value!r}")
+        for key in ("name", "vela_config", "system_config", "memory_mode"):
+            if not isinstance(value := getattr(options, key), str | os.PathLike | None):
+                raise ArmpipeError(f"{key} must be text, not {value!r}")
+        for key in ("image_mean", "image_std"):
+            if (value := getattr(options, key)) is not None and not (_is_list(value) and all(map(is_number, value))):
+                raise ArmpipeError(f"{key} must be a list of numbers, one for each channel, not {value!r}")
+        if options.image_std is not None and min(options.image_std, default=0) <= 0:
+            raise ArmpipeError("image_std must be above zero")
+        if (options.metric is None) != (options.min_metric is None) or None not in (options.metric, options.min_sqnr):
+            raise ArmpipeError("give either min_sqnr, or both metric and min_metric")
+        options.budgets()
+        return options
+
+    def budgets(self) -> tuple[float, float]:
+        """The bytes of RAM and of flash that the model may take."""
+        return _bytes("ram", self.ram), _bytes("flash", self.flash)
+
+
+def is_number(value: object) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
+
+
+def require_choice(key: str, value: object, choices: Sequence[object]) -> None:
+    if value not in choices:
+        raise ArmpipeError(f"{key} must be {' or '.join(str(choice).lower() for choice in choices)}, not {value!r}")
+
+
+def require_known(keys: Iterable[str], known: Iterable[str], complaint: str) -> None:
+    known = list(known)
+    for key in keys:
+        if key not in known:
+            raise ArmpipeError(f"{complaint} {key!r}; {suggestion(key, known)}")
+
+
+def suggestion(word: str, known: Sequence[str]) -> str:
+    close = difflib.get_close_matches(str(word), known, n=3, cutoff=0.5)
+    if close:
+        return f"did you mean {' or '.join(map(repr, close))}?"
+    return (
+        f"there are {', '.join(map(repr, known[:12]))}{' and more' * (len(known) > 12)}" if known else "there are none"
+    )
+
+
+def _is_list(value: object) -> bool:
+    return isinstance(value, list | tuple)
+
+
+def _words(value: Any) -> tuple[str, ...]:
+    return tuple(re.findall(r"[^\s,]+", ",".join(map(str, value if _is_list(value) else [value])).lower()))
+
+
+def _bytes(key: str, size: int | str | None) -> float:
+    if size is None:
+        return math.inf
+    parts = re.fullmatch(r"(\d+(?:\.\d+)?)\s*([a-z]*)", str(size).strip().lower())
+    if not parts or parts[2] not in _UNITS:
+        raise ArmpipeError(f"{key} must be a size such as 262144, 256KiB or 1.5MiB, not {size!r}")
+    return int(float(parts[1]) * _UNITS[parts[2]])

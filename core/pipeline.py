@@ -7,48 +7,51 @@ ATen     TOSA over real numbers                     TOSA over integers
 from dataclasses import dataclass
 from typing import Any
 
-from . import registry, targets
 from .backend.artefact import emit
-from .backend.board import Board
-from .backend.tuning import tune
+from .backend.tuning import Tuner
 from .build import selfcheck
 from .build.assemble import Names, Partition, assemble
 from .build.result import Build
 from .errors import ArmpipeError, Rejected
 from .frontend import samples
+from .frontend.images import with_image_input
 from .frontend.loading import exported_program
 from .frontend.program import Program, import_program
 from .frontend.samples import Samples
+from .ir.dtypes import DType
 from .ir.graph import Graph, Node, Origin
+from .ir.text import as_text
+from .lower.edges import with_edges
 from .lower.finishing import finish
 from .lower.partition import partition
+from .lower.pinning import lower_with_pins
 from .lower.rules import Editor
-from .lower.visiting import lower
 from .optimise.stage import optimise
-from .options import Options
 from .progress import Progress
+from .quantise import goal
+from .quantise.calibration import calibrate
 from .quantise.integers import Quantised, quantise
-from .quantise.plan import Plan, calibrate
-from .quantise.scheme import Scheme
+from .quantise.plan import Plan
+from .quantise.scheme import Schemes
+from .quantise.thrift import thrifty_plan
+from .recipe import Recipe
+from .request import Request
 
-_POOR_DB = 15.0
 
-
-def compile_model(
-    model: Any, example_inputs: Any, target_name: str, calibration: Any, options: Options, progress: Progress
-) -> Build:
-    target = targets.parse(target_name, options.quantize)
-    plugins = registry.installed()
+def compile_model(model: Any, example_inputs: Any, calibration: Any, request: Request, progress: Progress) -> Build:
     with progress.stage("loading the model"):
-        plugins.register_custom_operators()
+        request.plugins.register_custom_operators()
         exported = exported_program(model, example_inputs)
     progress.start_lowering()
-    program = import_program(exported)
-    program.notices += [f"the plugin {name} is broken and was left out: {why}" for name, why in plugins.broken.items()]
-    data = _calibration_data(program, calibration, target, options)
-    job = _Job(program, data, Editor(target, plugins), options, progress)
+    program, options = import_program(exported), request.recipe.options
+    if options.image_mean or options.image_std:
+        program = with_image_input(program, options.image_mean or [0.0], options.image_std or [1.0])
+    schemes = Schemes(request.recipe, program)
+    schemes.check(request.target)
+    data = _calibration_data(program, calibration, request)
+    job = _Job(request, program, schemes, data, Editor(request.target, request.plugins), progress)
 
-    on_cpu: dict[Origin, str] = {}
+    on_cpu = schemes.kept_on_cpu()
     while True:
         try:
             build = job.attempt(on_cpu)
@@ -57,19 +60,21 @@ def compile_model(
                 raise
             on_cpu |= rejected.reasons
         else:
+            broken = request.plugins.broken.items()
+            build.report["notices"] += [f"the plugin {name} is broken and was left out: {why}" for name, why in broken]
             build.report["seconds"] = progress.seconds()
             return build
 
 
-def _calibration_data(program: Program, calibration: Any, target: targets.Target, options: Options) -> Samples | None:
+def _calibration_data(program: Program, calibration: Any, request: Request) -> Samples | None:
     if calibration is not None:
         return samples.read(calibration, program.signature)
-    if options.random_calibration:
+    if request.recipe.options.random_calibration:
         program.notices.append("calibrated on random data: cycles and memory hold, but scales and accuracy do not")
         return samples.random(program.signature)
-    if target.quantised and any(node.dtype.is_float for node in (*program.graph.inputs, *program.graph.nodes())):
+    if request.target.quantised and any(n.dtype.is_float for n in (*program.graph.inputs, *program.graph.nodes())):
         raise ArmpipeError(
-            f"{target.name} needs calibration data to quantise with: give some real inputs with --calibration "
+            f"{request.target.name} needs calibration data to quantise with: give some real inputs with --calibration "
             "FILE.npz, or --random-calibration to see only cycles and memory"
         )
     return None
@@ -77,64 +82,64 @@ def _calibration_data(program: Program, calibration: Any, target: targets.Target
 
 @dataclass
 class _Job:
+    request: Request
     program: Program
+    schemes: Schemes
     data: Samples | None
     editor: Editor
-    options: Options
     progress: Progress
 
     def attempt(self, on_cpu: dict[Origin, str]) -> Build:
         """One pass down the line. It ends in `Rejected` if further layers must stay on the CPU."""
-        target = self.editor.target
+        target, recipe = self.request.target, self.request.recipe
         with self.progress.stage("lowering"):
-            graph, reasons = lower(self.program.graph, target, self.editor.registry, on_cpu)
-            if self.options.strict and reasons:
+            pins = self.schemes.pins() if target.quantised else {}
+            graph, reasons = lower_with_pins(self._shown("import", self.program.graph), self.editor, on_cpu, pins)
+            if recipe.options.strict and reasons:
                 layers = "".join(f"\n  {origin}: {reason}" for origin, reason in reasons.items())
                 raise ArmpipeError(f"--strict: these layers cannot run on {target.name}:{layers}")
-            graph = optimise(graph, self.editor)
-        plan = self._plan(graph)
-        graph = plan.graph if plan else graph
-        names = Names(self.program, graph)
-        steps = [step if isinstance(step, Node) else self._compile(step, plan, names) for step in partition(graph)]
-        build = assemble(self.program, graph, names, steps, target, reasons)
-        self._check(build, [step.artefact.graph for step in steps if isinstance(step, Partition)])
-        return build
+            graph = self._shown("optimise", optimise(self._shown("lower", graph), self.editor))
+        if not target.quantised or self.data is None:
+            return self._build(graph, None, recipe, reasons)
 
-    def _plan(self, graph: Graph) -> Plan | None:
-        if not self.editor.target.quantised or self.data is None:
-            return None
         with self.progress.stage("calibrating"):
             states = selfcheck.run_float(self.program, self.data)[1] if self.program.state else []
-            calibrated = calibrate(graph, [*self.data, *states], self.editor, lambda _: Scheme(), len(states))
-            return Plan(calibrated, lambda _: Scheme(), self.editor.target)
+            calibrated = calibrate(graph, [*self.data, *states], self.editor, self.schemes, len(states))
+            self._shown("calibrate", calibrated.graph)
 
-    def _compile(self, part: Graph, plan: Plan | None, names: Names) -> Partition:
-        target = self.editor.target
+        def build(recipe: Recipe) -> Build:
+            plan = thrifty_plan(calibrated, Schemes(recipe, self.program), target)
+            return self._build(calibrated.graph, plan, recipe, reasons)
+
+        return goal.reach(build, calibrated, self.schemes, self.editor, self.data, self.progress)
+
+    def _build(self, graph: Graph, plan: Plan | None, recipe: Recipe, reasons: dict[Origin, str]) -> Build:
+        names = Names(self.program, graph)
+        steps = [s if isinstance(s, Node) else self._compile(s, graph, plan, names) for s in partition(graph)]
+        build = assemble(self.program, graph, names, steps, self.request.target, reasons, self.request.board)
+        with self.progress.stage("checking against the float model", lowering=False):
+            graphs = [step.artefact.graph for step in steps if isinstance(step, Partition)]
+            selfcheck.record(build, graphs, self.program, self.data, recipe.options.random_calibration)
+        return goal.with_recipe(build, recipe)
+
+    def _compile(self, part: Graph, whole: Graph, plan: Plan | None, names: Names) -> Partition:
+        target, board, options = self.request.target, self.request.board, self.request.recipe.options
         with self.progress.stage("quantising"):
-            as_it_is = Quantised(part, [None] * len(part.inputs), [None] * len(part.outputs), {})
-            quantised = quantise(part, plan, self.editor) if plan else as_it_is
-            finished = finish(quantised.graph, self.editor)
-        if not target.is_npu:
-            return Partition(part, quantised, emit(finished, names.of_ports(part), target))
-        artefact = tune(finished, names.of_ports(part), self.editor, Board.choose(target, self.options), self.progress)
+            quantised = quantise(part, plan, self.editor) if plan else Quantised.not_at_all(part)
+            ports = [*whole.inputs[: len(self.program.input_names)], *whole.outputs[: len(self.program.output_names)]]
+            nhwc = {node for node in ports if node.rank == 4 and options.io_layout == "nhwc"}
+            sources = zip(whole.inputs[: len(self.program.input_names)], self.program.graph.inputs, strict=False)
+            unsigned = {node for node, source in sources if source.dtype is DType.UINT8 and plan}
+            quantised = with_edges(quantised, part, self.editor, nhwc, unsigned)
+            finished = finish(self._shown("quantise", quantised.graph), self.editor)
+        if board:
+            artefact = Tuner(names.of_ports(part), self.editor, board, options, self.progress).tune(finished)
+        else:
+            artefact = emit(finished, names.of_ports(part), target)
+        self._shown("finish", artefact.graph)
         return Partition(part, quantised, artefact)
 
-    def _check(self, build: Build, graphs: list[Graph]) -> None:
-        build.report["accuracy"] = None
-        if self.data is None:
-            return
-        with self.progress.stage("checking against the float model", lowering=False):
-            few = selfcheck.few_of(self.data, self.program)
-            decibels = selfcheck.check(build, graphs, self.program, few)
-        build.report["accuracy"] = {
-            "sqnr_db": min(decibels),
-            "by_output": decibels,
-            "samples": len(few[0]) if few else 1,
-            "random_data": self.options.random_calibration,
-        }
-        if min(decibels) < _POOR_DB:
-            noisiest = sorted(build.report["layers"], key=lambda layer: -layer["noise"])[:3]
-            build.report["notices"].append(
-                f"accuracy is poor, at {min(decibels)} dB; most noise comes from "
-                f"{', '.join(layer['layer'] for layer in noisiest)}"
-            )
+    def _shown(self, stage: str, graph: Graph) -> Graph:
+        if stage in self.request.recipe.options.dump:
+            print(f"# after {stage}\n{as_text(graph)}\n")
+        return graph

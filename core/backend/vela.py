@@ -44,6 +44,7 @@ class Stream:
     flags: tuple[str, ...]
     cycles: int
     ram_bytes: int
+    cache_bytes: int  # The part of that in the NPU's own SRAM.
     flash_bytes: int
     operations: tuple[Operation, ...]
 
@@ -61,6 +62,7 @@ def compile_tosa(tosa: bytes, board: Board, flags: Sequence[str] = ()) -> Stream
             if board.cache_bytes and int(raw["scratch_fast_size"]) > board.cache_bytes:
                 raise CacheOverflow(f"the schedule needs {raw['scratch_fast_size']} bytes of SRAM")
             arenas = {int(raw[f"{name}_region"]): int(raw[f"{name}_size"]) for name in ("scratch_fast", "scratch")}
+            cache_bytes = int(raw["scratch_fast_size"])
             flash_bytes = raw["weight_data"].nbytes + raw["cmd_data"].nbytes
         operations = tuple(
             Operation(
@@ -72,7 +74,9 @@ def compile_tosa(tosa: bytes, board: Board, flags: Sequence[str] = ()) -> Stream
             for row in _rows(path)
         )
         cycles = int(float(summary["cycles_total"]))
-        return Stream(archive.read_bytes(), tuple(flags), cycles, sum(arenas.values()), flash_bytes, operations)
+        return Stream(
+            archive.read_bytes(), tuple(flags), cycles, sum(arenas.values()), cache_bytes, flash_bytes, operations
+        )
 
 
 def _rows(path: Path) -> list[dict[str, str]]:

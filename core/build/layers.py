@@ -1,11 +1,11 @@
 """Charging cycles and noise to the model's layers."""
 
-import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..backend.artefact import Artefact
+from ..backend.charging import charged
 from ..ir.graph import Origin
 
 
@@ -13,12 +13,7 @@ def layer_table(partitions: Sequence[tuple[Artefact, Mapping[Origin, float]]]) -
     """A row for each layer that costs cycles or adds noise. What was folded into a layer counts with it."""
     rows: dict[Origin, dict[str, float]] = defaultdict(lambda: {"cycles": 0, "macs": 0, "noise": 0.0})
     for artefact, noise in partitions:
-        origins = {name: node.origin for node, name in artefact.names.items()}
-        origin = artefact.graph.outputs[0].origin
-        for operation in artefact.stream.operations if artefact.stream else ():
-            # Vela adds suffixes to our names. What it names itself goes with the operation before it.
-            numbered = re.search(r"t\.\d+", operation.tensor)
-            origin = origins.get(numbered[0] if numbered else operation.tensor, origin)
+        for origin, operation in charged(artefact):
             rows[origin]["cycles"] += operation.cycles
             rows[origin]["macs"] += operation.macs
         for origin, share in noise.items():

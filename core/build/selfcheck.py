@@ -1,14 +1,15 @@
 """Measuring a build against the float model."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import torch
 
 from ..frontend.program import Program
 from ..frontend.samples import Samples
-from ..ir.dtypes import Array, DType
+from ..ir.dtypes import Array
 from ..ir.graph import Graph
 from ..tosa.evaluate import to_numpy, to_torch
 from ..tosa.interpret import interpret
@@ -18,6 +19,7 @@ from .result import Build
 EXACT_DB = 150.0
 _ELEMENTS = 1 << 24  # Of all tensors over all checked samples, which keeps the check to about a second.
 _MOST_SAMPLES = 16
+_POOR_DB = 15.0
 
 
 def sqnr(expected: Array, actual: Array) -> float:
@@ -55,14 +57,32 @@ def run_graphs(build: Build, graphs: Sequence[Graph], samples: Samples) -> Sampl
     return runner.run(build.report, build.files, samples, execute)
 
 
-def few_of(samples: Samples, program: Program) -> Samples:
-    work = sum(node.size for node in program.graph.nodes() if not node.is_constant and node.dtype is not DType.BOOL)
-    count = int(np.clip(_ELEMENTS // max(work, 1), 2, _MOST_SAMPLES))
-    step = 1 if program.state or not samples else max(len(samples[0]) // count, 1) | 1
-    return [column[::step][:count] for column in samples]
+def few_of(samples: Samples, program: Program, at_least: int = 2) -> Samples:
+    """As many samples as are quick to run, spread over the data unless state ties each to the one before."""
+    work = sum(node.size for node in program.graph.nodes() if not node.is_constant)
+    count = max(min(_ELEMENTS // max(work, 1), _MOST_SAMPLES), at_least)
+    total = len(samples[0]) if samples else 1
+    spread = np.linspace(0, total - 1, min(count, total)).round().astype(int)
+    return [column[:count] if program.state else column[spread] for column in samples]
 
 
-def check(build: Build, graphs: Sequence[Graph], program: Program, samples: Samples) -> list[float]:
-    """The SQNR of each output."""
-    expected, actual = run_float(program, samples)[0], run_graphs(build, graphs, samples)
-    return [round(sqnr(want, got), 1) for want, got in zip(expected, actual, strict=True)]
+def record(build: Build, graphs: Sequence[Graph], program: Program, data: Samples | None, is_random: bool) -> None:
+    """Add the build's accuracy to its report, with a warning if that is poor."""
+    build.report["accuracy"] = None
+    if data is None:
+        return
+    few = few_of(data, program)
+    expected, actual = run_float(program, few)[0], run_graphs(build, graphs, few)
+    decibels = [round(sqnr(want, got), 1) for want, got in zip(expected, actual, strict=True)]
+    accuracy = {"sqnr_db": min(decibels), "by_output": decibels, "samples": len(actual[0]), "random_data": is_random}
+    build.report["accuracy"] = accuracy
+    if min(decibels) < _POOR_DB:
+        warning = f"accuracy is poor: {min(decibels)} dB on {program.output_names[np.argmin(decibels)]}"
+        if build.report["quantised"]:
+            warning += f". Most noise comes from {noisiest(build.report)}; --min-sqnr widens the layers that matter"
+        build.report["notices"].append(warning)
+
+
+def noisiest(report: Mapping[str, Any]) -> str:
+    layers = sorted(report["layers"], key=lambda layer: -layer["noise"])
+    return ", ".join(list(dict.fromkeys(layer["layer"] for layer in layers))[:3]) or "no layer in particular"

@@ -25,5 +25,12 @@ def summary(report: Mapping[str, Any]) -> str:
         lines.append(f"  error       {accuracy['sqnr_db']} dB SQNR against the float model, on {data}")
     else:
         lines.append("  error       not measured; give --calibration to have the result checked")
+    if search := report.get("search"):
+        line = "{widened} layers and ports in 16 bits: from {before} to {after} {unit}".format_map(search)
+        if "cycles_before" in search:
+            line += f", for {report['cycles'] / max(search['cycles_before'], 1) - 1:+.1%} cycles"
+        lines.append(f"  widened     {line}")
+    if emitted := report.get("emitted"):
+        lines.append(f"  emitted     {', '.join(name for names in emitted.values() for name in names)}")
     lines.append(f"  time        {report['seconds']['total']:.1f} s")
     return "\n".join(lines)

@@ -7,12 +7,13 @@ import typer
 
 from .. import __version__
 from ..errors import ArmpipeError
-from . import compiling, listing, running
+from . import compiling, emitting, listing, running
 from .console import diagnostics
 
-app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False)
 app.command("compile")(compiling.compile_command)
 app.command("run")(running.run_command)
+app.command("emit")(emitting.emit_command)
 app.command("list-ops")(listing.list_ops)
 
 

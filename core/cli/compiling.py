@@ -3,45 +3,89 @@
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import fields
+from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from .. import targets
 from ..build import folder
 from ..build.summary import summary
-from ..options import Options
+from ..errors import ArmpipeError
+from ..options import STAGES, Options
 from ..progress import Progress
+from ..request import Request
 from .console import diagnostics, results
 
 _LONG_SECONDS = 10.0
 
 
+def _option(panel: str, text: str, *names: str, metavar: str | None = None) -> Any:
+    return typer.Option(*names, help=text, rich_help_panel=panel, metavar=metavar, show_default=False)
+
+
+_accuracy, _speed, _board, _edges = (
+    partial(_option, panel) for panel in ("Accuracy", "Speed and size", "Board", "Inputs, outputs and firmware")
+)
+
+
 def compile_command(
     model: Annotated[Path, typer.Argument(help="A .pt2 file from torch.export.save.")],
-    target: Annotated[str, typer.Option("--target", "-t", help="Such as ethos-u85-256 or TOSA-1.0+FP.")],
+    target: Annotated[str, typer.Option("--target", "-t", help="Such as ethos-u85-256; see list-targets.")],
     output: Annotated[Path, typer.Option("--output", "-o", help="The build folder. An earlier build is replaced.")],
-    calibration: Annotated[Path | None, typer.Option(help="Sample inputs: an .npz or .npy file, or a folder.")] = None,
-    random_calibration: Annotated[bool, typer.Option("--random-calibration", help="Calibrate on noise.")] = False,
-    quantize: Annotated[bool, typer.Option("--quantize", help="Quantise for a target that has floats too.")] = False,
+    calibration: Annotated[Path | None, _accuracy("Sample inputs: an .npz or .npy file, or a folder of them.")] = None,
+    random_calibration: Annotated[bool, _accuracy("Calibrate on noise.", "--random-calibration")] = False,
+    recipe: Annotated[Path | None, _accuracy("A TOML file of options and of settings by layer.")] = None,
+    quantize: Annotated[bool, _accuracy("Quantise for a target that has floats too.", "--quantize")] = False,
+    activations: Annotated[str | None, _accuracy("Default: int8.", metavar="int8|int16")] = None,
+    weights: Annotated[str | None, _accuracy("Default: int8.", metavar="int8|int4")] = None,
+    per_channel: Annotated[bool | None, _accuracy("Scales of weights.", "--per-channel/--per-tensor")] = None,
+    min_sqnr: Annotated[float | None, _accuracy("Widen the layers that it takes to reach this.", metavar="DB")] = None,
+    weight_loss_db: Annotated[float | None, _speed("SQNR to spend on smaller weights. Default: 0.25.")] = None,
+    optimise: Annotated[str | None, _speed("Fewest cycles, or least RAM.", metavar="speed|size")] = None,
+    effort: Annotated[int | None, _speed("How long to search with Vela. Default: 1.", metavar="0|1|2")] = None,
+    ram: Annotated[str | None, _board("A budget, such as 256KiB.", metavar="SIZE")] = None,
+    flash: Annotated[str | None, _board("A budget, such as 2MiB.", metavar="SIZE")] = None,
+    vela_config: Annotated[Path | None, _board("A vendor's Vela .ini file.")] = None,
+    system_config: Annotated[str | None, _board("A system's name in that file.")] = None,
+    memory_mode: Annotated[str | None, _board("A memory mode's name in that file.")] = None,
+    io_layout: Annotated[str | None, _edges("The order of axes of 4-D ports.", metavar="model|nhwc")] = None,
+    image_mean: Annotated[str | None, _edges("Take uint8 pixels, less this mean.", metavar="R,G,B")] = None,
+    image_std: Annotated[str | None, _edges("Take uint8 pixels, over this deviation.", metavar="R,G,B")] = None,
+    emit: Annotated[list[str] | None, _edges("Output formats.", metavar="c,tflite,pte")] = None,
+    name: Annotated[str | None, _edges("What firmware calls the model. Default: the file's name.")] = None,
     strict: Annotated[bool, typer.Option("--strict", help="Fail if a layer would stay on the CPU.")] = False,
+    dump: Annotated[list[str] | None, typer.Option(help=f"Print the graph after {', '.join(STAGES)}.")] = None,
 ) -> None:
     """Compile a model.
 
     Example: armpipe compile model.pt2 --target ethos-u85-256 --calibration samples.npz -o out
     """
-    targets.parse(target, quantize)  # Mistakes that need no torch to be found are reported at once.
+    flags = locals() | {"image_mean": _numbers(image_mean), "image_std": _numbers(image_std)}
+    # Flags that were not given leave the recipe's options as they are.
+    given = {field.name: flags.get(field.name) for field in fields(Options)}
+    given = {
+        key: value for key, value in given.items() if value is not None and (value is not False or key == "per_channel")
+    }
+    request = Request.of(target, recipe, given, model.stem)
     folder.check_replaceable(output)
-    options = Options(quantize=quantize, strict=strict, random_calibration=random_calibration)
     with _progress() as progress:
         from ..pipeline import compile_model
 
-        build = compile_model(model, None, target, calibration, options, progress)
+        build = compile_model(model, None, calibration, request, progress)
+    build = build.emit(request.recipe.options.emit, name=request.recipe.options.name)
     build.save(output)
     for notice in build.report["notices"]:
         diagnostics().print(f"warning: {notice}", style="yellow")
     results().print(summary(build.report))
+
+
+def _numbers(text: str | None) -> list[float] | None:
+    try:
+        return None if text is None else [float(word) for word in text.strip("[]() ").replace(",", " ").split()]
+    except ValueError:
+        raise ArmpipeError(f"expected numbers such as 0.485,0.456,0.406, not {text!r}") from None
 
 
 @contextmanager

@@ -21,7 +21,7 @@ def run_command(
     Example: armpipe run out --inputs x.npz -o y.npz
     """
     loaded = Build.load(build)
-    names = [port["name"] for port in loaded.report["outputs"]]
+    names = [port["model_name"] for port in loaded.report["outputs"]]
     content = npz_bytes(dict(zip(names, loaded.run(inputs), strict=True)))
     partial = output.with_name(f".{output.name}.{os.getpid()}")
     try:

@@ -11,6 +11,7 @@ import torch
 from torch.export import ExportedProgram
 
 from ..errors import ArmpipeError
+from .containers import unknown_containers_as_dicts
 
 _HOW_TO_EXPORT = "write one with torch.export.save(torch.export.export(model.eval(), example_inputs), 'model.pt2')"
 
@@ -42,7 +43,7 @@ def _load(path: Path) -> ExportedProgram:
         raise ArmpipeError(f"{path} is no .pt2 file; {_HOW_TO_EXPORT}")
     logging.getLogger("torch.export").setLevel(logging.ERROR)  # It logs a traceback before it raises.
     try:
-        with warnings.catch_warnings(action="ignore"), path.open("rb") as file:
+        with warnings.catch_warnings(action="ignore"), unknown_containers_as_dicts(), path.open("rb") as file:
             return torch.export.load(file)
     except Exception as error:
         cause = str(error).strip().splitlines()[0][:200]

@@ -10,6 +10,7 @@ from ..errors import PluginError
 from .dtypes import DType
 from .graph import INPUT, Graph, Node, runs_on_cpu, walk
 
+_FEW_USERS = 32
 _REWRITES_PER_NODE = 200  # Far more than any finite run needs.
 
 
@@ -38,6 +39,10 @@ class Rewriter:
         self._pending: deque[Node] = deque()
         self._queued: set[Node] = set()
         self._adopt(self._root)
+
+    @property
+    def nodes(self) -> list[Node]:
+        return list(self._users)
 
     def users(self, node: Node) -> list[Node]:
         return list(self._users.get(node, ()))
@@ -104,7 +109,7 @@ class Rewriter:
                 del remaining[node]
                 if not remaining:
                     dead.append(operand)
-                elif len(remaining) == 1:  # Rules that want an operand to themselves may match now.
+                elif len(remaining) <= _FEW_USERS:  # Rules that look at an operand's other users may match now.
                     self._visit_next(list(remaining))
 
 

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from ..errors import Rejected, blamed_on
+from ..ir.dtypes import DType
 from ..ir.graph import Graph, Node
 from ..ir.rewriting import Rewriter
 from ..optimise import movement
@@ -21,8 +22,21 @@ def one_axis_at_a_time(b: Builder, node: Node) -> Node | None:
     return b.like(node, b.like(node, axes=(last,)), axes=tuple(rest)) if rest else None
 
 
+def merge_exact_rescale(b: Builder, node: Node) -> Node | None:
+    """rescale(widen(x)) -> rescale(x), for the bytes of an unsigned input, which may be transposed on the way"""
+    (x,) = node.inputs
+    moved = x.op == "tosa.TRANSPOSE" and b.used_once(x)
+    source = x.inputs[0] if moved else x
+    if not source.attrs.get("input_unsigned") or source.dtype is not DType.INT16 or node.dtype is not DType.INT8:
+        return None
+    if len(node.attrs["shift"]) > 1:
+        return None
+    merged = b.like(node, *source.inputs, input_unsigned=True)
+    return b.like(x, merged) if moved else merged
+
+
 _REDUCTIONS = [op for op, operator in OPERATORS.items() if operator.kind is Kind.REDUCTION]
-_RULES = [Rewrite(_REDUCTIONS, one_axis_at_a_time), *movement.TIDYING]
+_RULES = [Rewrite(_REDUCTIONS, one_axis_at_a_time), Rewrite("tosa.RESCALE", merge_exact_rescale), *movement.TIDYING]
 
 
 def finish(graph: Graph, editor: Editor) -> Graph:

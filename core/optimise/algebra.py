@@ -153,7 +153,8 @@ def affine_as_depthwise(b: Builder, node: Node) -> Node | None:
     factors = per_channel(scaled, MUL)
     if offsets is None or factors is None or not b.used_once(scaled) or scaled.inputs[1].size == 1:
         return None
-    if any(kind_of(user) is Kind.REDUCTION or user.op in (ADD, "tosa.SUB") for user in b.users(node)):
+    is_normalised = scaled.inputs[0].op == MUL and scaled.inputs[0].inputs[1].shape[-1:] == (1,)
+    if is_normalised or any(kind_of(user) is Kind.REDUCTION or user.op in (ADD, "tosa.SUB") for user in b.users(node)):
         return None  # Such a tensor may be held in 16 bits, where elementwise operators are faster.
     x = b.reshape(scaled.inputs[0], node.shape if node.rank == 4 else (1, 1, -1, node.shape[-1]))
     weight = b.const(factors.reshape(1, 1, -1, 1))

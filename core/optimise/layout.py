@@ -4,7 +4,6 @@ Convolutions want channels last and their visitors transpose to get it. Most ope
 order. Each connected region of such operators takes the one order that leaves the least to transpose at its edge.
 """
 
-from collections import defaultdict
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,9 @@ from ..ir.graph import Graph, Node, Shape
 from ..lower.rules import Editor
 from ..tosa.operators import Kind, kind_of
 from .movement import RESHAPE, TRANSPOSE, moves_nothing
+from .regions import connected
 
+_PER_AXIS = {"start", "size", "padding", "multiples"}
 _ALSO_IN_ANY_ORDER = {"tosa.CONCAT", "tosa.PAD", "tosa.REVERSE", "tosa.SLICE", "tosa.TILE", "prim.BELOW_PEAK"}
 
 
@@ -21,7 +22,7 @@ def choose_layout(graph: Graph, editor: Editor) -> Graph:
     """Wrap each region's nodes in transposes to and from its best order. Simplifying then cancels the pairs."""
     users, outputs = graph.users(), set(graph.outputs)
     orders: dict[Node, Shape] = {}
-    for region in _regions(graph):
+    for region in connected(list(filter(_in_any_order, graph.nodes())), lambda node: node.inputs):
         best = _best_order(region, users, outputs)
         orders |= dict.fromkeys(region, best)
 
@@ -37,27 +38,6 @@ def choose_layout(graph: Graph, editor: Editor) -> Graph:
 
 def _in_any_order(node: Node) -> bool:
     return node.rank > 1 and (kind_of(node) in (Kind.ELEMENTWISE, Kind.REDUCTION) or node.op in _ALSO_IN_ANY_ORDER)
-
-
-def _regions(graph: Graph) -> list[list[Node]]:
-    """Sets of order-free nodes that feed each other or read the same tensor."""
-    leader: dict[Node, Node] = {}
-
-    def find(node: Node) -> Node:
-        while leader.setdefault(node, node) is not node:
-            leader[node] = leader[leader[node]]
-            node = leader[node]
-        return node
-
-    members = [node for node in graph.nodes() if _in_any_order(node)]
-    for node in members:
-        for operand in node.inputs:
-            if not operand.is_constant:
-                leader[find(node)] = find(operand)
-    regions = defaultdict(list)
-    for node in members:
-        regions[find(node)].append(node)
-    return list(regions.values())
 
 
 def _best_order(region: list[Node], users: dict[Node, list[Node]], outputs: set[Node]) -> Shape:
@@ -96,6 +76,3 @@ def _reordered(attrs: dict[str, Any], order: Shape) -> dict[str, Any]:
     if "axes" in attrs:
         return {"axes": tuple(sorted(order.index(axis) for axis in attrs["axes"]))}
     return per_axis
-
-
-_PER_AXIS = {"start", "size", "padding", "multiples"}

@@ -18,6 +18,7 @@ from ..tosa.operators import MAX_RANK, OPERATORS, Kind, kind_of
 RESHAPE, TRANSPOSE, SLICE, CONCAT = "tosa.RESHAPE", "tosa.TRANSPOSE", "tosa.SLICE", "tosa.CONCAT"
 ELEMENTWISE = [op for op, operator in OPERATORS.items() if operator.kind is Kind.ELEMENTWISE]
 
+_MOST_MOVED_PIECES = 32
 _MOST_PIECES = 4  # Doing an operator once for each slice of its result pays only for a few slices.
 
 
@@ -145,25 +146,31 @@ def merge_concats(b: Builder, node: Node) -> Node | None:
 
 
 def hoist_slice(b: Builder, node: Node) -> Node | None:
-    """slice(f(x)) -> f(slice(x)), so that what is cut away is never computed"""
+    """slice(f(x)) -> f(slice(x)), so that what is cut away is never computed or moved"""
     (x,), start = node.inputs, node.attrs["start"]
-    pieces = b.users(x)
-    if any(user.op != SLICE for user in pieces) or len(pieces) > _MOST_PIECES or sum(p.size for p in pieces) > x.size:
-        return None
     cut = [axis for axis in range(x.rank) if node.shape[axis] != x.shape[axis]]
 
     def cropped(operand: Node) -> Node:
         inside = [axis in cut and operand.shape[axis] > 1 for axis in range(x.rank)]
         return b.crop(operand, np.where(inside, start, 0), np.where(inside, node.shape, operand.shape))
 
-    if x.op == TRANSPOSE:
-        inverse = np.argsort(x.attrs["perms"])
-        return b.like(x, b.crop(x.inputs[0], np.take(start, inverse), np.take(node.shape, inverse)))
+    if x.op == "tosa.TILE" and all(size in (1, whole) for size, whole in zip(x.inputs[0].shape, x.shape, strict=True)):
+        return b.expand(cropped(x.inputs[0]), node.shape)
+    pieces = b.users(x)
+    if len(pieces) > _MOST_MOVED_PIECES or any(user.op != SLICE for user in pieces):
+        return None
     if x.op == RESHAPE and len(cut) == 1:
         return _slice_before_reshape(b, node, cut[0])
+    if sum(piece.size for piece in pieces) > x.size:
+        return None
+    if x.op == TRANSPOSE:
+        inverse = np.argsort(x.attrs["perms"])
+        piece = b.crop(x.inputs[0], np.take(start, inverse), np.take(node.shape, inverse))
+        return b.like(x, piece) if len(pieces) <= _MOST_PIECES or moves_nothing(piece.shape, x.attrs["perms"]) else None
     if x.op == "tosa.CONV2D" and cut == [3] and x.inputs[1].is_constant:
         rows = [b.slice(operand, 0, start[3], start[3] + node.shape[3]) for operand in x.inputs[1:]]
-        return b.like(x, x.inputs[0], *rows)
+        is_whole_blocks = len(pieces) == 1 or all(piece.shape[3] % 32 == 0 or piece.shape[3] > 64 for piece in pieces)
+        return b.like(x, x.inputs[0], *rows) if is_whole_blocks else None
     if len(pieces) > 1:
         return None
     if kind_of(x) in (Kind.ELEMENTWISE, Kind.REDUCTION):
@@ -177,12 +184,40 @@ def _slice_before_reshape(b: Builder, node: Node, axis: int) -> Node | None:
     (x,) = node.inputs
     (source,) = x.inputs
     outer, inner = math.prod(x.shape[:axis]), math.prod(x.shape[axis + 1 :])
+    if outer not in _strides(source.shape):
+        return None
     first, count = node.attrs["start"][axis] * inner, node.shape[axis] * inner
-    for candidate in range(source.rank):
+    start, size = [0] * source.rank, list(source.shape)
+    for candidate in range(_strides(source.shape).index(outer), source.rank):
         unit = math.prod(source.shape[candidate + 1 :])
-        if math.prod(source.shape[:candidate]) == outer and first % unit == count % unit == 0:
-            return b.reshape(b.slice(source, candidate, first // unit, (first + count) // unit), node.shape)
+        start[candidate], first = divmod(first, unit)
+        size[candidate] = max(count // unit, 1)
+        if first == count % unit == 0:
+            return b.reshape(b.crop(source, start, size), node.shape)
+        if first + count > unit:
+            break
     return None
+
+
+def reshape_before_concat(b: Builder, node: Node) -> Node | None:
+    """reshape(concat(heads, axis -2)) -> concat(heads, axis -1), where the reshape joins those two axes"""
+    (x,) = node.inputs
+    if x.op != CONCAT or not node.rank or not b.used_once(x):
+        return None
+    axis = x.attrs["axis"]
+    if axis == x.rank - 1 or math.prod(x.shape[axis:]) != node.shape[-1]:
+        return None
+    return b.concat([b.reshape(part, (*node.shape[:-1], -1)) for part in x.inputs], -1)
+
+
+def transpose_before_concat(b: Builder, node: Node) -> Node | None:
+    """transpose(concat(parts)) -> concat(reshaped parts), where no part's elements change their order"""
+    (x,), perms = node.inputs, node.attrs["perms"]
+    if x.op != CONCAT or not b.used_once(x) or not all(moves_nothing(part.shape, perms) for part in x.inputs):
+        return None
+    if perms[-1] != x.rank - 1:
+        return None  # Narrow pieces of the last axis are slower to write than a transpose.
+    return b.concat([b.transpose(part, perms) for part in x.inputs], perms.index(x.attrs["axis"]))
 
 
 def broadcast_for_tile(b: Builder, node: Node) -> Node | None:
@@ -203,18 +238,18 @@ def broadcast_for_tile(b: Builder, node: Node) -> Node | None:
 
 
 def absorb_input_order(b: Builder, node: Node) -> Node | None:
-    """linear(flatten(transpose(x))) -> linear'(flatten(x)), with the weights reordered instead"""
+    """linear(flatten(transpose(x))): the weights are reordered, so that the flattened axes can stay in theirs"""
     x, weight, bias = node.inputs
     moved = x.inputs[0] if x.op == RESHAPE else x
     if not is_pointwise(node) or moved.op != TRANSPOSE or x.size // x.shape[-1] not in _strides(moved.shape):
         return None
     rows = _strides(moved.shape).index(x.size // x.shape[-1])
     perms = moved.attrs["perms"]
-    if perms[:rows] != tuple(range(rows)):
+    order = (*perms[:rows], *sorted(perms[rows:]))
+    if order == perms or not (b.used_once(x) and b.used_once(moved)):
         return None
-    columns = b.reshape(weight, (-1, *moved.shape[rows:]))
-    columns = b.transpose(columns, (0, *(1 + np.argsort(perms[rows:]))))
-    return b.like(node, b.reshape(moved.inputs[0], x.shape), b.reshape(columns, weight.shape), bias)
+    columns = b.transpose(b.reshape(weight, (-1, *moved.shape[rows:])), (0, *(1 + np.argsort(perms[rows:]))))
+    return b.like(node, b.reshape(b.transpose(moved.inputs[0], order), x.shape), b.reshape(columns, weight.shape), bias)
 
 
 MERGING = [
@@ -229,6 +264,8 @@ RULES = [
     Rewrite(ELEMENTWISE, sink_below_elementwise),
     Rewrite(ELEMENTWISE, broadcast_for_tile),
     Rewrite(SLICE, hoist_slice),
+    Rewrite(RESHAPE, reshape_before_concat),
+    Rewrite(TRANSPOSE, transpose_before_concat),
     Rewrite("tosa.CONV2D", absorb_input_order),
 ]
 # These hide the permutations that layout is chosen from, so they run after it.

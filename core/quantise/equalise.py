@@ -49,8 +49,7 @@ class Channels:
         for node in self.stored:
             sizes = survey.magnitudes[node]
             np.minimum.at(room, self.labels[node], sizes.max() / np.maximum(sizes, 1e-30))
-        # A channel that stayed silent says nothing about how large it can get.
-        by_label = np.where((room < 1e6) & (room > 1), np.minimum(room**self.strength, _MOST_ENLARGED), 1.0)
+        by_label = enlargement(room, self.strength)
         by_label[_FIXED] = 1
         return {node: by_label[labels] for node, labels in self.labels.items()}
 
@@ -94,6 +93,11 @@ class Channels:
         return self._of(carried[0])
 
 
+def enlargement(room: Array, strength: Array | float) -> Array:
+    """The factors for channels that could grow by `room`. One that stayed silent may get any size, and stays."""
+    return np.where((room < 1e6) & (room > 1), np.minimum(room**strength, _MOST_ENLARGED), 1.0)
+
+
 def is_rescalable(node: Node) -> bool:
     """Whether a node's constants can absorb a factor on each of its input and output channels."""
     if node.op == "tosa.MUL":
@@ -101,10 +105,10 @@ def is_rescalable(node: Node) -> bool:
     return has_fixed_weights(node) and "steps" not in node.inputs[1].attrs
 
 
-def rescaled(b: Builder, node: Node, x: Node, factors: dict[Node, Array]) -> Node:
+def rescaled(b: Builder, node: Node, x: Node, before: Array | None, after: Array | None) -> Node:
     """A rescalable node on its new input x, undoing that one's factors and applying its own."""
-    before = factors.get(node.inputs[0], np.ones(x.shape[-1]))
-    after = factors.get(node, np.ones(node.shape[-1]))
+    before = np.ones(x.shape[-1]) if before is None else before
+    after = np.ones(node.shape[-1]) if after is None else after
     if node.op == "tosa.MUL":
         return b.like(node, x, b.const(node.inputs[1].value * (after / before)))
     undone = b.like(node, x, b.const(scale_inputs(node, 1 / before)), node.inputs[2])
@@ -132,6 +136,8 @@ def _carried_operands(node: Node) -> Iterator[Node]:
             yield from node.inputs
         case "MUL" if keeps_channels and x is not node.inputs[1]:
             yield x
+        case "MATMUL":
+            yield node.inputs[1]
         case "LOOKUP" if _is_homogeneous(attrs["function"]):
             yield x
 

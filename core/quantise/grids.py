@@ -14,7 +14,7 @@ EVERYTHING: Window = (-math.inf, math.inf)
 
 _HEADROOM_16 = 1.5  # In 16 bits rounding is so fine that only clipping matters.
 _STRETCH = 0.7  # Unseen samples may exceed the calibration data by this share of its variation.
-_CLIPPING_WEIGHT = 4.0  # A large value usually matters more than a small one.
+_CLIPPING_WEIGHT = 3.0  # A large value usually matters more than a small one.
 _SATURATED_SHARE = 1e-3
 _SHRINKAGES = np.geomspace(1, 0.25, 29)
 

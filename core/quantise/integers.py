@@ -1,20 +1,19 @@
 """From TOSA over real numbers to TOSA over integers, one operator at a time."""
 
 from collections import defaultdict
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from ..errors import Declined, Rejected
 from ..ir.dtypes import Array, DType
-from ..ir.graph import INPUT, Graph, Node, Origin
+from ..ir.graph import INPUT, Graph, Node, Origin, Shape
 from ..lower.rules import Editor
 from ..tosa.operators import Kind, kind_of
 from . import lookups
 from .grids import Grid
 from .plan import Plan
-from .weights import Rounded
 from .widths import real_operands
 from .windows import only_selects, positive_factor
 
@@ -49,7 +48,17 @@ class Quantised:
     graph: Graph
     input_grids: list[Grid | None]
     output_grids: list[Grid | None]
-    noise: dict[Origin, float]  # Each layer's estimated share in the outputs' noise-to-signal ratio.
+    noise: dict[Origin, float] = field(
+        default_factory=dict
+    )  # Each layer's share in the outputs' noise-to-signal ratio.
+    narrow: dict[Node, float] = field(default_factory=dict)  # The same for each real tensor rounded to 8 bits.
+    input_axes: Sequence[Shape | None] = ()  # Where a port's axes are in another order than the model's.
+    output_axes: Sequence[Shape | None] = ()
+    input_unsigned: Sequence[bool] = ()
+
+    @classmethod
+    def not_at_all(cls, graph: Graph) -> "Quantised":
+        return cls(graph, [None] * len(graph.inputs), [None] * len(graph.outputs))
 
 
 def quantise(part: Graph, plan: Plan, editor: Editor) -> Quantised:
@@ -64,7 +73,7 @@ class _Quantiser:
         self.exact: dict[Node, Node] = {}  # Tensors that were integers or truth values all along.
         self.held: dict[tuple[Node, DType], Fixed] = {}
         self.results: dict[Node, Fixed] = {}  # What each operator gave, before it was put on its grid.
-        self.rounded: dict[tuple[Node, bytes], Rounded] = {}
+        self.narrow: dict[Node, float] = {}
         self.noise: dict[Origin, float] = defaultdict(float)
 
     def run(self, part: Graph) -> Quantised:
@@ -77,14 +86,16 @@ class _Quantiser:
                 raise Rejected({node.origin: str(reason)}) from reason
         outputs = [self._output(node) for node in part.outputs]
         graph = Graph([node for node, _ in inputs], [node for node, _ in outputs])
-        return Quantised(graph, [grid for _, grid in inputs], [grid for _, grid in outputs], dict(self.noise))
+        return Quantised(
+            graph, [grid for _, grid in inputs], [grid for _, grid in outputs], dict(self.noise), self.narrow
+        )
 
     def _input(self, node: Node) -> tuple[Node, Grid | None]:
         grid = self.plan.grid(node) if node.dtype.is_float else None
         port = Node(INPUT, (), node.shape, grid.dtype if grid else node.dtype, origin=node.origin)
         if grid:
             self.results[node] = Fixed.on(port, grid)
-            self.noise[node.origin] += self.plan.rounding_noise(node, grid)
+            self.charge(node, grid)
         else:
             self.exact[node] = port
         return port, grid
@@ -161,8 +172,14 @@ class _Quantiser:
         return self.rounded_to(node, value, self.plan.grid(node, dtype))
 
     def rounded_to(self, node: Node, value: Fixed, grid: Grid) -> Fixed:
-        self.noise[node.origin] += self.plan.rounding_noise(node, grid)
+        self.charge(node, grid)
         return self.to(value, grid)
+
+    def charge(self, node: Node, grid: Grid) -> None:
+        noise = self.plan.rounding_noise(node, grid)
+        self.noise[node.origin] += noise
+        if grid.dtype is INT8:
+            self.narrow[node] = noise
 
     def constant(self, node: Node, grid: Grid) -> Fixed:
         return Fixed.on(self.b.const(grid.encode(node.value), grid.dtype), grid)
@@ -193,10 +210,7 @@ class _Quantiser:
         smallest = np.abs(bias.value) / _LARGEST_BIAS[x.node.dtype] + self.plan.grid(node).scale * 2.0**-28
         scales = np.maximum(self.plan.weight_scales(node), smallest / x.scale)
         dtype = self.plan.schemes(node.origin).weights
-        key = weight, scales.tobytes()
-        if key not in self.rounded:
-            self.rounded[key] = self.plan.weights[weight].round(scales, int(dtype.limits[1]))
-        rounded, scale = self.rounded[key], scales * x.scale
+        rounded, scale = self.plan.weights[weight].round(scales, int(dtype.limits[1])), scales * x.scale
         self.noise[node.origin] += self.plan.weight_noise(node, scales)
         codes = self.b.const(rounded.codes, dtype if x.node.dtype is INT8 else INT8)
         offsets = self.b.const(
@@ -218,7 +232,8 @@ class _Quantiser:
             x = self.results[source] if self.plan.is_private(source) else self.operands(node)[0]
             return Fixed(x.node, x.scale * factor, x.zero_point)
         x, y = self.operands(node)
-        return Fixed(self.b.like(node, self.widened(x), self.widened(y)), x.scale * y.scale)
+        codes = (self.widened(x), self.widened(y)) if x.node.dtype is INT8 else (x.node, y.node)
+        return Fixed(self.b.like(node, *codes), x.scale * y.scale)
 
     def total(self, node: Node) -> Fixed:
         (source,) = node.inputs
@@ -239,10 +254,11 @@ class _Quantiser:
             return self._sum(node, self.to(products, grid), count)
         bits = 2 * self.plan.widths.reads[source].bits
         shift = max((count - 1).bit_length() + bits - 32 + (bits == 16), 0)
-        return Fixed(self.b.like(node, self.b.like(products.node, shift=shift)), products.scale * 2.0**shift)
+        shifted = self.b.like(products.node, *map(self.widened, self.operands(source)), shift=shift)
+        return Fixed(self.b.like(node, shifted), products.scale * 2.0**shift)
 
     def average_pool(self, node: Node) -> Fixed:
-        (x,) = self.operands(node)
+        x = self.stored(node.inputs[0])
         return Fixed.on(self.b.like(node, x.node, input_zp=x.zero_point, output_zp=x.zero_point), x.grid)
 
     def bilinear(self, node: Node) -> Fixed:
@@ -255,17 +271,17 @@ class _Quantiser:
         (source,), function = node.inputs, node.attrs["function"]
         dtype = self.plan.widths.reads[node]
         grid = self.plan.grid(node, dtype)
-        self.noise[node.origin] += self.plan.rounding_noise(node, grid)
+        self.charge(node, grid)
         if dtype is INT8:
             x = self.operand(source, INT8)
             return Fixed.on(lookups.table_8(self.b, x.node, function, x.grid, grid), grid)
-        x = self.operand(source, INT16)
+        is_sum = self.results[source].node.op == "tosa.REDUCE_SUM" and self.plan.is_private(source)
+        total = self.results[source] if is_sum else None
+        x = self.to(total, self.plan.grid(source, INT16)) if total else self.operand(source, INT16)
         (_, entries), *finer = lookups.tables_16(function, x.grid.scale, self.plan.statistics[source], grid)
         result = Fixed.on(lookups.table_16(self.b, x.node, entries), grid)
-        if finer and self.results[source].node.op == "tosa.REDUCE_SUM":
-            x = self.results[source]  # It still has the low bits that the finer tables look at.
-        for scale, entries in finer:
-            detail = Fixed.on(lookups.table_16(self.b, self.to(x, Grid(INT16, scale)).node, entries), grid)
+        for scale, entries in finer:  # A sum still has the low bits that these look at.
+            detail = Fixed.on(lookups.table_16(self.b, self.to(total or x, Grid(INT16, scale)).node, entries), grid)
             result = self.to(Fixed(self.b.add(self.widened(result), self.widened(detail)), grid.scale), grid)
         return result
 
@@ -275,7 +291,7 @@ class _Quantiser:
         given = {operand: self.operand(operand, dtype) for operand in real_operands(node)}
         grid = self._shared_grid(node, [value.grid for value in given.values()], dtype)
         if any(value.grid != grid for value in given.values()) or not given:
-            self.noise[node.origin] += self.plan.rounding_noise(node, grid)
+            self.charge(node, grid)
         codes = [
             (self.to(given[x], grid) if x in given else self.constant(x, grid)).node
             if x.dtype.is_float

@@ -2,64 +2,20 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
 from ..ir.dtypes import Array, DType
-from ..ir.graph import Graph, Node, runs_on_cpu
-from ..lower.rules import Editor
-from ..optimise import movement
+from ..ir.graph import Node, runs_on_cpu
 from ..optimise.algebra import has_fixed_weights
-from ..optimise.tables import fuse_tables
 from ..targets import Target
-from . import grids, sensitivity, statistics, widths
-from .equalise import Channels, is_rescalable, rescaled
+from . import grids, widths
+from .calibration import Calibrated
 from .grids import EVERYTHING, Grid
-from .peaks import resolve_peak
 from .scheme import Schemes
-from .statistics import Statistics
-from .survey import take_survey
-from .weights import Weights
 from .windows import find_windows, only_selects, positive_factor
 
 _ALIKE = 1.5  # Grids whose steps differ by less than this may as well be one.
-
-
-@dataclass
-class Calibrated:
-    """A graph ready to be quantised, and what the data says about it. It holds for any choice of schemes."""
-
-    graph: Graph
-    statistics: Statistics
-    gains: dict[Node, Array]
-    weights: dict[Node, Weights]
-    state_count: int
-
-
-def calibrate(graph: Graph, samples: Sequence[Array], editor: Editor, schemes: Schemes, state_count: int) -> Calibrated:
-    graph = _adapt_to_data(graph, samples, editor, schemes)
-    seen = statistics.gather(graph, samples)
-    convolutions = {node.inputs[1]: node for node in graph.nodes() if has_fixed_weights(node)}
-    weights = {weight: Weights(conv, seen.moments.get(weight)) for weight, conv in convolutions.items()}
-    return Calibrated(graph, seen, sensitivity.measure(graph, samples), weights, state_count)
-
-
-def _adapt_to_data(graph: Graph, samples: Sequence[Array], editor: Editor, schemes: Schemes) -> Graph:
-    channels = Channels(graph)
-    survey = take_survey(graph, samples, channels.stored)
-    factors, holds = channels.factors(survey), widths.assign(graph, schemes, editor.target).holds
-
-    def convert(node: Node, operands: tuple[Node, ...]) -> Node | None:
-        b = editor.builder(node.origin)
-        if node in survey.peaks:
-            return resolve_peak(b, node, operands[0], survey.peaks[node], holds[node])
-        if is_rescalable(node) and (node in factors or node.inputs[0] in factors):
-            return rescaled(b, node, operands[0], factors)
-        return None
-
-    graph = fuse_tables(graph.map(convert), editor)
-    return editor.rewrite(graph, [*movement.TIDYING, *editor.plugin_rewrites(final=False)])
 
 
 class Plan:
@@ -71,6 +27,7 @@ class Plan:
         self.windows = find_windows(self.graph, self.statistics, self.widths)
         self.forced: dict[Node, Grid] = {}  # Grids that must be met exactly.
         self._grids: dict[tuple[Node, DType], Grid] = {}
+        self.coarsening: dict[Node, float] = {}  # For a weight, how much larger its step is than it could be.
         self._tie_state(calibrated.state_count)
         self._tie_reused_layers()
         for node in reversed([*self.graph.inputs, *self.graph.nodes()]):
@@ -162,9 +119,8 @@ class Plan:
         weights, scheme = self.weights[conv.inputs[1]], self.schemes(conv.origin)
         if weights.given_scales is not None:
             return np.asarray(weights.given_scales)
-        largest = weights.largest if scheme.per_channel else np.full_like(weights.largest, weights.largest.max())
-        scales: Array = largest / scheme.weights.limits[1]
-        return scales
+        finest = weights.scales_for(int(scheme.weights.limits[1]), scheme.per_channel)
+        return finest * self.coarsening.get(conv.inputs[1], 1.0)
 
     def weight_noise(self, conv: Node, scales: Array) -> float:
         return float((self.weights[conv.inputs[1]].unit_noise() * scales**2 * self.gains[conv]).sum())

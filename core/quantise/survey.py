@@ -1,6 +1,6 @@
 """A first look at the data, for the rewrites that depend on it."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -38,11 +38,12 @@ class Peaks:
 @dataclass
 class Survey:
     magnitudes: dict[Node, Array] = field(default_factory=dict)  # The largest size on each channel of the last axis.
+    energies: dict[Node, Array] = field(default_factory=dict)  # The sum of squares, likewise.
     peaks: dict[Node, Peaks] = field(default_factory=dict)
 
 
 @torch.no_grad()
-def take_survey(graph: Graph, samples: Sequence[Array], wanted: set[Node]) -> Survey:
+def take_survey(graph: Graph, samples: Sequence[Array], wanted: set[Node], weighed: Collection[Node]) -> Survey:
     survey = Survey()
 
     def observe(node: Node, value: Tensor, operands: Sequence[Any]) -> None:
@@ -52,6 +53,8 @@ def take_survey(graph: Graph, samples: Sequence[Array], wanted: set[Node]) -> Su
             rows = value.reshape(-1, node.shape[-1])
             sizes = torch.maximum(rows.amax(0), -rows.amin(0)).nan_to_num(0).numpy()
             survey.magnitudes[node] = np.maximum(survey.magnitudes.get(node, 0), sizes)
+            if node in weighed:
+                survey.energies[node] = survey.energies.get(node, 0) + rows.square().sum(0).double().numpy()
 
     if wanted or any(node.op == "prim.BELOW_PEAK" for node in graph.nodes()):
         for chunk in chunks(graph, samples):

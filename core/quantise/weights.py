@@ -33,6 +33,7 @@ class Weights:
         self._order = (2, 3, 0, 1) if self.depthwise else (0, self.node.rank - 1, *range(1, self.node.rank - 1))
         self.matrix = self._as_matrix(self.node.value)
         self.largest: Array = np.abs(self.matrix).max(1).astype(np.float64)
+        self._last: Rounded | None = None
         steps = self.node.attrs.get("steps")
         self.given_scales = None if steps is None else self._as_matrix(steps).max(1).astype(np.float64)
 
@@ -69,6 +70,26 @@ class Weights:
         return np.repeat(by_group, rows // len(by_group)) if self.depthwise else np.full(rows, by_group.sum())
 
     def round(self, scales: Array, highest: int) -> Rounded:
+        if self._last is None or not np.array_equal(self._last.scales, scales):
+            self._last = self._rounded(scales, highest)
+        return self._last
+
+    def scales_for(self, highest: int, per_channel: bool) -> Array:
+        """The step for each output channel. With few codes it pays to clip the largest weights."""
+        largest = self.largest if per_channel else np.full_like(self.largest, self.largest.max())
+        if highest > 7:
+            return largest / highest
+        steps = np.linspace(1, 0.4, 13)[:, None] * np.maximum(largest, 1e-30) / highest
+        errors = np.stack([self._plain_error(step[:, None].astype(np.float32), highest) for step in steps])
+        best = errors.argmin(0) if per_channel else errors.sum(1).argmin()
+        chosen: Array = steps[best, np.arange(len(largest))]
+        return chosen
+
+    def _plain_error(self, step: Array, highest: int) -> Array:
+        error: Array = np.square(np.rint(self.matrix / step).clip(-highest, highest) * step - self.matrix).sum(1)
+        return error
+
+    def _rounded(self, scales: Array, highest: int) -> Rounded:
         exact = self.matrix / scales[:, None].astype(np.float32)
         if self._factor is None or self.given_scales is not None:
             codes = np.rint(exact).clip(-highest - (self.given_scales is not None), highest)

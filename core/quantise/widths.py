@@ -15,8 +15,7 @@ from .scheme import Schemes
 
 INT8, INT16 = DType.INT8, DType.INT16
 
-_BY_SCHEME = {"tosa.MATMUL", "tosa.AVG_POOL2D"}
-_TAKES_ANY_WIDTH = {"tosa.REDUCE_SUM", "tosa.ARGMAX", "tosa.CAST"}
+_TAKES_ANY_WIDTH = {"tosa.AVG_POOL2D", "tosa.REDUCE_SUM", "tosa.ARGMAX", "tosa.CAST"}
 
 
 @dataclass
@@ -40,15 +39,21 @@ def assign(graph: Graph, schemes: Schemes, target: Target) -> Widths:
             return INT8  # They multiply two computed tensors in 8 bits alone.
         return schemes(node.origin).activations
 
-    ports = {node: asked(node) for node in graph.outputs}
-    ports |= {node: _widest(*map(asked, users[node])) for node in graph.inputs}
-    wide = _needing_precision(nodes)
+    wide = _needing_precision(nodes, users)
+    ports: dict[Node, DType] = {}
+    for section, ends in (("outputs", graph.outputs), ("inputs", graph.inputs)):
+        for index, node in enumerate(ends):
+            pins = [pin for pin in (node, *users[node]) if pin.op == "prim.PIN"]
+            as_state = INT16 if node in wide else asked(node)  # State is as wide as the work that updates it.
+            ports[node] = asked(pins[0]) if pins else schemes.port(section, index) or as_state
     while True:
         widths = Widths({}, {}, ports)
         for node in reversed(nodes):
             holds = _widest(*(widths.reads[user] for user in users[node]), ports.get(node, INT8))
             if node.op == "prim.PIN":
                 holds = reads = asked(node)
+            elif node.op == "prim.PRECISE":
+                holds = reads = INT16
             elif _is_set_by_scheme(node):
                 reads = asked(node)
             else:
@@ -73,26 +78,29 @@ def _widest(*types: DType) -> DType:
 
 def _is_set_by_scheme(node: Node) -> bool:
     is_lookup = node.op == "tosa.GATHER" and node.inputs[0].is_constant
-    is_layer = kind_of(node) is Kind.CONVOLUTION or node.op in _BY_SCHEME | _TAKES_ANY_WIDTH
+    is_layer = kind_of(node) is Kind.CONVOLUTION or node.op == "tosa.MATMUL" or node.op in _TAKES_ANY_WIDTH
     return is_layer or is_lookup or runs_on_cpu(node)
 
 
-def _needing_precision(nodes: list[Node]) -> set[Node]:
-    sums: set[Node] = set()  # Sums, and sums that were only moved or scaled.
+def _needing_precision(nodes: list[Node], users: dict[Node, list[Node]]) -> set[Node]:
+    sums: set[Node] = set()  # Sums, and what is computed from sums alone.
     delicate: set[Node] = set()  # Tensors that lose too much in 8 bits.
     wide: set[Node] = set()
     for node in nodes:
         operands = real_operands(node)
-        is_unary = (
-            len(set(operands)) == 1 and kind_of(node) in (Kind.ELEMENTWISE, Kind.MOVEMENT) and node.op != "prim.PIN"
-        )
-        if node.op == "prim.PRECISE" or (node.op == "prim.LOOKUP" and operands[0] in sums):
-            delicate.add(node)
-            wide.add(node)
-        elif node.op == "tosa.REDUCE_SUM" or (is_unary and operands[0] in sums):
+        if node.op == "tosa.REDUCE_SUM":
             sums.add(node)
-        elif not delicate.isdisjoint(operands) and not _is_set_by_scheme(node):
+        if _is_set_by_scheme(node) or node.op == "prim.PIN":
+            continue
+        if any(x in sums and x.size >= node.size for x in operands) or (operands and sums.issuperset(operands)):
+            sums.add(node)
+        is_unary = len(set(operands)) == 1
+        if node.op == "prim.PRECISE" or (node.op == "prim.LOOKUP" and node in sums):
+            delicate.add(node)
+        elif not delicate.isdisjoint(operands):
             wide.add(node)
-            if is_unary:
+            if is_unary or node in sums:
                 delicate.add(node)
-    return wide
+        elif is_unary and node.op in ("tosa.ADD", "tosa.MUL") and operands[0] in wide and len(users[operands[0]]) == 1:
+            wide.add(node)  # A norm's weight and bias: only the last result need be rounded to 8 bits.
+    return wide | delicate

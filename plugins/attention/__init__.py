@@ -20,34 +20,47 @@ def lower_attention(
     scale: float | None,
     enable_gqa: bool,
 ) -> api.Node:
-    """The weights are divided by their sum after they meet the values: fewer elements, and more bits for each."""
     if dropout_p:
         raise api.ArmpipeError("attention has dropout switched on; call model.eval() before torch.export.export")
     if is_causal:
         attn_mask = b.const(np.tri(query.shape[-2], key.shape[-2]), api.DType.BOOL)
-    scores = grouped_product(b, query, b.move_axis(key, -1, -2), enable_gqa)
-    scores = b.mul(scores, query.shape[-1] ** -0.5 if scale is None else scale)
-    if attn_mask is None:
-        sees_any: api.Operand = 1.0
-    elif attn_mask.dtype is api.DType.BOOL:
-        scores = b.add(scores, b.select(attn_mask, b.const(0, scores.dtype), LOWEST))
-        sees_any = b.cast(b.reduce("ANY", attn_mask, -1), scores.dtype)
-    else:
-        scores = b.add(scores, b.clamp(attn_mask, scores.dtype.limits[0]))
-        sees_any = (
-            1.0 if b.target.quantised else b.cast(b.greater(b.reduce("MAX", attn_mask, -1), -math.inf), scores.dtype)
-        )
-    weights = b.op("EXP", b.below_peak(scores, -1))
-    shares = b.div(sees_any, b.reduce("SUM", weights, -1))
-    return b.mul(grouped_product(b, weights, value, enable_gqa), shares)
+    bias, sees_any = as_bias(b, attn_mask, query.dtype) if attn_mask else (None, None)
+    factor = query.shape[-1] ** -0.5 if scale is None else scale
+    heads = max(node.shape[-3] if node.rank > 2 else 1 for node in (query, key, value))
+
+    def head(x: api.Node, index: int) -> api.Node:
+        own = index * x.shape[-3] // heads if x.rank > 2 else 0
+        return b.slice(x, -3, own, own + 1) if x.rank > 2 else x
+
+    def unnormalised(query: api.Node, key: api.Node, value: api.Node, bias: api.Node | None) -> list[api.Node]:
+        scores = b.mul(b.matmul(query, b.move_axis(key, -1, -2)), factor)
+        weights = b.op("EXP", b.below_peak(b.add(scores, bias) if bias else scores, -1))
+        return [b.matmul(weights, value), b.reduce("SUM", weights, -1)]
+
+    # The weights are divided by their sum after they meet the values: fewer elements, and more bits for each.
+    if heads == 1 or not (enable_gqa or b.target.is_npu):
+        mixed, total = unnormalised(query, key, value, bias)
+        return b.mul(mixed, b.div(sees_any or 1.0, total))
+    # An NPU multiplies one head at a time anyway. Taken so, heads are slices of channels and need no transposes.
+    parts = [unnormalised(head(query, i), head(key, i), head(value, i), bias and head(bias, i)) for i in range(heads)]
+    rows = parts[0][1].shape
+
+    def stacked(columns: list[api.Node]) -> api.Node:
+        return b.concat([b.reshape(b.expand(column, rows), (1, -1, 1)) for column in columns], 0)
+
+    # One reciprocal serves all heads, since loading its table takes longer than using it.
+    seen = stacked([head(sees_any, i) for i in range(heads)]) if sees_any else 1.0
+    shares = b.div(seen, stacked([total for _, total in parts]))
+    return b.concat([b.mul(mixed, b.reshape(head(shares, i), rows)) for i, (mixed, _) in enumerate(parts)], -3)
 
 
-def grouped_product(b: api.Builder, x: api.Node, y: api.Node, grouped: bool) -> api.Node:
-    """x @ y, where several heads of x may share one of y. They are then more rows for that head."""
-    if not grouped:
-        return b.matmul(x, y)
-    product = b.matmul(b.reshape(x, (*x.shape[:-3], y.shape[-3], -1, x.shape[-1])), y)
-    return b.reshape(product, (*product.shape[:-3], *x.shape[-3:-1], -1))
+def as_bias(b: api.Builder, mask: api.Node, dtype: api.DType) -> tuple[api.Node, api.Node | None]:
+    """What a mask adds to the scores, and 1 for each row that it leaves a key. PyTorch gives zeros for the others."""
+    if mask.dtype is api.DType.BOOL:
+        return b.select(mask, b.const(0, dtype), LOWEST), b.cast(b.reduce("ANY", mask, -1), dtype)
+    if b.target.quantised and not mask.is_constant:
+        return mask, None  # Its integers cannot tell minus infinity from very low.
+    return b.clamp(mask, dtype.limits[0]), b.cast(b.greater(b.reduce("MAX", mask, -1), -math.inf), dtype)
 
 
 @api.hookimpl

@@ -16,10 +16,6 @@ def lower_embedding(b: api.Builder, weight: api.Node, indices: api.Node, **_: ob
     return b.mul(b.take(b.const(weight.value / sizes), 0, indices), b.take(b.const(sizes), 0, indices))
 
 
-def index_is_computed(indices: api.Node) -> str | None:
-    return None if indices.is_constant else "this NPU cannot look up an index that is computed at run time; the U85 can"
-
-
 @api.hookimpl
 def armpipe_visitors() -> list[api.Visitor]:
     return [api.Visitor("aten.embedding", lower_embedding)]
@@ -27,5 +23,4 @@ def armpipe_visitors() -> list[api.Visitor]:
 
 @api.hookimpl
 def armpipe_support_checks() -> list[api.SupportCheck]:
-    limit = "The indices must be constants."
-    return [api.SupportCheck("aten.embedding", index_is_computed, targets=(api.U55, api.U65), limit=limit)]
+    return [api.constant_indices("aten.embedding", "indices")]

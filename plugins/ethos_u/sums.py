@@ -1,4 +1,4 @@
-"""Sums and averages as convolutions, whose 32-bit totals can be rescaled in the same pass."""
+"""Sums, averages and maxima in the forms that the NPUs do fast."""
 
 import math
 
@@ -6,11 +6,13 @@ import numpy as np
 
 from armpipe import api
 
-LONGEST_KERNEL = 64
+TALLEST_POOL, WIDEST_POOL = 256, 256
+FEW_CELLS = 100
+BRICK = 16  # The NPUs store channels in groups of this many.
 
 
-def sum_as_convolution(b: api.Builder, node: api.Node) -> api.Node | None:
-    """sum(x, inner axes) -> depthwise_conv(x, ones). Vela sums only along the last axis, and would transpose."""
+def sum_as_pool(b: api.Builder, node: api.Node) -> api.Node | None:
+    """sum(x, inner axes) -> average_pool(x) * count. Vela sums only along the last axis, and would transpose."""
     (x,), axes = node.inputs, node.attrs["axes"]
     first, last = min(axes), max(axes)
     count, channels = x.size // node.size, math.prod(x.shape[last + 1 :])
@@ -21,12 +23,31 @@ def sum_as_convolution(b: api.Builder, node: api.Node) -> api.Node | None:
         is_simple = len(axes) == 1 and last == x.rank - 1
         return None if is_simple else b.reshape(b.reduce("SUM", b.reshape(x, (rows, count)), 1), node.shape)
     if x.op == "tosa.MUL" and b.used_once(x) and x.inputs[0] is x.inputs[1]:
-        return None  # Squares need more bits than a convolution reads.
-    window = x.shape[first : last + 1] if len(axes) == last - first + 1 == 2 and rows == 1 else (1, count)
-    if max(window) > LONGEST_KERNEL and (rows > 1 or count > LONGEST_KERNEL**2 * 16):
+        return None  # Squares need more bits than a pool reads.
+    height, width = x.shape[first : last + 1] if len(axes) == last - first + 1 == 2 and rows == 1 else (1, count)
+    if height > TALLEST_POOL or width > WIDEST_POOL:
         return None
-    cells = b.reshape(x, (1, rows * window[0], window[1], channels))
-    return b.reshape(b.conv(cells, b.const(np.ones((*window, channels, 1))), depthwise=True), node.shape)
+    # A pool rounds to its input's scale, which is too coarse for an average. So the last pool has 16 bits:
+    # written so by the layer before if that is cheap, or else after a first pool has made the tensor small.
+    cells = b.reshape(x, (1, rows * height, width, channels))
+    if min(height, width) > 1 and not (b.used_once(x) and count <= FEW_CELLS):
+        kernel = (height, 1) if height <= width else (1, width)  # Rounding errors average out over the longer axis.
+        cells, height, width = b.pool("AVG", cells, kernel, (1, 1)), height // kernel[0], width // kernel[1]
+    return b.reshape(b.mul(b.pool("AVG", b.precise(cells), (height, width), (1, 1)), float(count)), node.shape)
+
+
+def maximum_by_halves(b: api.Builder, node: api.Node) -> api.Node | None:
+    """max(x, last axis) -> max(maximum(front of x, back of x)). The NPUs reduce channels one at a time."""
+    (x,) = node.inputs
+    channels = x.shape[-1]
+    if node.attrs["axes"] != (x.rank - 1,) or not 4 < channels < x.size // 16 or x.dtype.bits not in (8, 16):
+        return None
+    if channels < 2 * BRICK:
+        rows = b.transpose(b.reshape(x, (1, -1, channels)), (0, 2, 1))
+        return b.reshape(b.reduce("MAX", rows, 1), node.shape) if x.size // channels <= 1 << 16 else None
+    shift = channels // (2 * BRICK) * BRICK  # The halves may overlap, but must start on a brick.
+    halves = (b.rescale(b.slice(x, -1, start, start + channels - shift), api.DType.INT32) for start in (0, shift))
+    return b.like(node, b.rescale(b.maximum(*halves), x.dtype))
 
 
 def padded_average_as_convolution(b: api.Builder, node: api.Node) -> api.Node | None:
@@ -39,6 +60,7 @@ def padded_average_as_convolution(b: api.Builder, node: api.Node) -> api.Node | 
 
 
 REWRITES = [
-    api.Rewrite("tosa.REDUCE_SUM", sum_as_convolution, targets=(api.ETHOS_U,)),
+    api.Rewrite("tosa.REDUCE_SUM", sum_as_pool, targets=(api.ETHOS_U,)),
+    api.Rewrite("tosa.REDUCE_MAX", maximum_by_halves, targets=(api.ETHOS_U,), final=True),
     api.Rewrite("tosa.AVG_POOL2D", padded_average_as_convolution, targets=(api.ETHOS_U,)),
 ]

@@ -8,6 +8,8 @@ import numpy as np
 
 from armpipe import api
 
+CHUNK = 8  # Steps. More would save few fetches, and hold all their gates in RAM.
+
 State = list[api.Node]
 
 
@@ -27,11 +29,14 @@ Cell = Callable[[api.Builder, Layer, api.Node, State], State]
 
 def lstm(b: api.Builder, layer: Layer, driven: api.Node, state: State) -> State:
     hidden, memory = state
-    gates = b.add(driven, b.linear(hidden, layer.hidden_weight, layer.hidden_bias))
     size = memory.shape[-1]
-    valves = b.op("SIGMOID", b.slice(gates, -1, 0, 3 * size))
-    enter, keep, show = (b.slice(valves, -1, i * size, (i + 1) * size) for i in range(3))
-    fresh = b.mul(enter, b.op("TANH", b.slice(gates, -1, 3 * size)))
+    gates = b.add(driven, b.linear(hidden, layer.hidden_weight, layer.hidden_bias))
+    opened = b.op("SIGMOID", gates)
+    enter, keep, half, show = (b.slice(opened, -1, i * size, (i + 1) * size) for i in range(4))
+    if b.target.quantised:
+        fresh = b.mul(b.mul(enter, b.sub(half, 0.5)), 2.0)
+    else:
+        fresh = b.mul(enter, b.op("TANH", b.slice(gates, -1, 2 * size, 3 * size)))
     memory = b.precise(fresh if memory.scalar == 0 else b.add(b.mul(keep, memory), fresh))
     hidden = b.mul(show, b.op("TANH", memory))
     return [b.linear(hidden, layer.projection) if layer.projection else hidden, memory]
@@ -52,12 +57,14 @@ def rnn(b: api.Builder, layer: Layer, driven: api.Node, state: State, *, relu: b
 
 
 def layer_of(b: api.Builder, cell: Cell, parameters: list[api.Node | None]) -> Layer:
-    """An LSTM's gates are reordered, so that the three sigmoids are neighbours and take one operator."""
+    """A quantised LSTM has one table for its four gates: tanh(x) = 2 sigmoid(2x) - 1, with the 2 in the weights."""
 
-    def reordered(node: api.Node) -> api.Node:
-        return b.take(node, 0, np.arange(node.shape[0]).reshape(4, -1)[[0, 1, 3, 2]].ravel())
+    def doubled(node: api.Node) -> api.Node:
+        factors = np.repeat([1, 1, 2, 1], node.shape[0] // 4)
+        return b.mul(node, b.const(factors.reshape(-1, *(1,) * (node.rank - 1))))
 
-    nodes = [reordered(node) if node and cell is lstm and i < 4 else node for i, node in enumerate(parameters)]
+    is_changed = cell is lstm and b.target.quantised
+    nodes = [doubled(node) if node and is_changed and i < 4 else node for i, node in enumerate(parameters)]
     assert nodes[0] and nodes[1]
     return Layer(nodes[0], nodes[1], *nodes[2:])
 
@@ -92,11 +99,15 @@ def lower_sequence(
                 b.reshape(b.slice(first, 0, index, index + 1), (batch, -1))
                 for first in (hx if isinstance(hx, list) else [hx])
             ]
-            # The input's share of every step is one product, so its weights are fetched once.
-            driven = b.linear(b.reshape(sequence, (steps * batch, -1)), layer.input_weight, layer.input_bias)
+            # The input's share of several steps is one product, so its weights are fetched once for them all.
+            driven = [
+                b.linear(b.reshape(chunk, (-1, chunk.shape[-1])), layer.input_weight, layer.input_bias)
+                for chunk in (b.slice(sequence, 0, first, first + CHUNK) for first in range(0, steps, CHUNK))
+            ]
             hidden = {}
             for step in range(steps)[:: -1 if index % directions else 1]:
-                state = cell(b, layer, b.slice(driven, 0, step * batch, (step + 1) * batch), state)
+                row = step % CHUNK * batch
+                state = cell(b, layer, b.slice(driven[step // CHUNK], 0, row, row + batch), state)
                 hidden[step] = b.reshape(state[0], (1, batch, -1))
             outputs.append(b.concat([hidden[step] for step in range(steps)], 0))
             finals.append([b.reshape(part, (1, batch, -1)) for part in state])

@@ -1,0 +1,46 @@
+"""Other forms of a finished graph, all with the same results, for Vela to choose from."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+from ..ir.graph import Graph, Node, Origin
+from ..lower.finishing import finisher
+from ..lower.rules import Editor
+from ..optimise import rows
+from ..records import Rewrite
+from ..tosa.builder import Builder
+
+Wanted = Callable[[Origin], bool]
+Variant = Callable[[Graph, Wanted], Graph]  # Changes the wanted layers.
+
+
+def everywhere(_: Origin) -> bool:
+    return True
+
+
+def first_form(graph: Graph, editor: Editor) -> Graph:
+    return _reshaped(editor, None, graph, everywhere)
+
+
+def variant_groups(editor: Editor) -> list[list[Variant]]:
+    """The forms in one group are alternatives. Groups come in the order of their rewrites' names."""
+    groups: dict[str, list[Variant]] = defaultdict(list)
+    for rewrite in editor.plugin_rewrites(final=True, optional=True):
+        groups[rewrite.name].append(partial(_rewritten, editor, rewrite))
+    return [*groups.values(), [partial(_reshaped, editor, split) for split in (rows.one_line, rows.narrow)]]
+
+
+def _rewritten(editor: Editor, rewrite: Rewrite, graph: Graph, wanted: Wanted) -> Graph:
+    def once(b: Builder, node: Node) -> Node | None:
+        result: Node | None = rewrite.function(b, node) if node in existing and wanted(node.origin) else None
+        return result
+
+    rewriter = finisher(graph, editor, [replace(rewrite, function=once)])
+    existing = set(rewriter.nodes)
+    return rewriter.run()
+
+
+def _reshaped(editor: Editor, split: rows.Split | None, graph: Graph, wanted: Wanted) -> Graph:
+    return finisher(rows.reshape_rows(graph, editor, split, wanted), editor).run()
