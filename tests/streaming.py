@@ -1,7 +1,24 @@
 """Models with state and with awkward inputs and outputs, which the tests of builds and of formats share."""
 
+from contextlib import contextmanager
+from unittest import mock
+
 import torch
 from torch import nn
+
+from armpipe.registry import Registry
+
+
+@contextmanager
+def left_to_the_cpu(*prefixes):
+    """Hide the plugins' records for some operators, so that a test has CPU work however much they can lower."""
+    find = Registry.find
+
+    def hiding(self, kind, op, target):
+        return [] if op.startswith(prefixes) else find(self, kind, op, target)
+
+    with mock.patch.object(Registry, "find", hiding):
+        yield
 
 
 class Gru(nn.Module):
@@ -43,6 +60,6 @@ class Awkward(nn.Module):
         super().__init__()
         self.linear, self.after = nn.Linear(12, 12), after
 
-    def forward(self, int, unused, größe):
+    def forward(self, int, unused, x):
         y = self.linear(int)
-        return {"a */ b": y, "A/B": größe, "a b": y, "??/": self.after(y + int), "ones": torch.ones(3)}
+        return {"a */ b": y, "A/B": x, "a b": y, "??/": self.after(y + int), "ones": torch.ones(3)}

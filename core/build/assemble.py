@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from importlib.metadata import version
-from itertools import zip_longest
+from itertools import compress, zip_longest
 from typing import Any
 
 from ..backend.artefact import Artefact
@@ -107,19 +107,11 @@ class _Contents:
         index, artefact, part = len(self.partitions), partition.artefact, partition.part
         names = self.names.of_ports(part)
         quantised, written = partition.quantised, artefact.graph
-        inputs = self._ports(
-            names[0], part.inputs, written.inputs, quantised.input_grids, getattr(quantised, "input_axes", ())
-        )
-        outputs = self._ports(
-            names[1], part.outputs, written.outputs, quantised.output_grids, getattr(quantised, "output_axes", ())
-        )
-        for position in (
-            position for position, is_image in enumerate(getattr(quantised, "input_unsigned", ())) if is_image
-        ):
-            inputs[position] = replace(
-                inputs[position], dtype=DType.UINT8, scale=None, zero_point=None, model_dtype=DType.UINT8
-            )
-            self.names.model_types[inputs[position].name] = DType.UINT8
+        inputs = self._ports(names[0], part.inputs, written.inputs, quantised.input_grids, quantised.input_axes)
+        outputs = self._ports(names[1], part.outputs, written.outputs, quantised.output_grids, quantised.output_axes)
+        for position in compress(range(len(inputs)), quantised.input_unsigned):
+            unsigned = replace(inputs[position], dtype=DType.UINT8, model_dtype=DType.UINT8)
+            inputs[position] = replace(unsigned, scale=None, zero_point=None)
         for port in (*inputs, *outputs):
             self.forms[port.name].append(port)
         read = {operand for node in written.nodes() for operand in node.inputs}

@@ -37,13 +37,12 @@ def with_formats(build: Build, formats: Formats, name: str | None = None) -> Bui
     """The build with these formats' files, in place of any that they gave before. It remembers its name."""
     chosen = check_formats(formats, parse(build.report["target"]))
     report = build.report | {"name": identifier(name or build.report.get("name", ""))}
-    earlier = report.get("emitted", {})
+    earlier = build.report.get("emitted", {})
     emitted = {key: names for key, names in earlier.items() if key not in chosen}
     stale = {file for key in chosen for file in earlier.get(key, ())}
     files = {file: content for file, content in build.files.items() if file not in stale}
-    firmware = firmware_of(report, build.files) if chosen else None
     for key, (plugin, record) in chosen.items():
-        assert firmware
+        firmware = firmware_of(report, build.files)
         try:
             made = dict(record.function(firmware))
         except ArmpipeError as error:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -25,10 +26,10 @@ def c_type(port: api.Port) -> str:
     return _TYPES[port.dtype]
 
 
-def literal(value: float | np.generic) -> str:
+def literal(value: Any) -> str:
     """A number in C. Only NumPy's float64 is a double."""
     if not isinstance(value, float | np.floating):
-        return str(int(value))  # type: ignore[arg-type]
+        return str(int(value))
     if not math.isfinite(value):
         return "NAN" if math.isnan(value) else "INFINITY" if value > 0 else "-INFINITY"
     if isinstance(value, np.float64):

@@ -45,7 +45,7 @@ def index(operand: Operand, out: Buffer, x: Any, indices: list[Any]) -> list[str
 
 
 def gather(operand: Operand, out: Buffer, x: Any, dim: int, index: Any, **_: Any) -> list[str]:
-    _, count, inner = _around(x, dim)
+    count, inner = _around(x, dim)[1:]
     steps = [0 if axis == dim % len(x.shape) else step for axis, step in enumerate(strides(x.shape))]
     copy = out.take("i", operand(x, out), f"{position('i', index.shape, steps)} + at * {inner}")
     return loop("i", out.size, [*_checked_index(operand(index, None).read("i"), count), copy])

@@ -95,7 +95,7 @@ class Program:
         return lines
 
     def _cpu(self, step: api.CpuStep) -> list[str]:
-        results = [port and self._place(port, flexible=True) for port in step.outputs]
+        results = [self._place(port, flexible=True) if port else None for port in step.outputs]
 
         def operand(port: api.Port, like: Buffer | None) -> Buffer:
             if like and like.port.scale is not None:

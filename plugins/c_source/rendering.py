@@ -27,7 +27,7 @@ def render(firmware: api.Firmware) -> dict[str, bytes]:
     steps = [step for step in firmware.steps if isinstance(step, api.CpuStep)]
     if refused := "".join(f"\n  {step.layer} ({step.op})" for step in steps if not kernels.can_express(step)):
         raise api.ArmpipeError(
-            f"it has no C for these layers, which stay on the CPU. Replace them, or move them out of the model:{refused}"
+            f"it has no C for this CPU work. Replace these layers, or move them out of the model:{refused}"
         )
     name, program = firmware.name, Program(firmware)
     if name.lower() in _SYSTEM_HEADERS.split() or name.lower().startswith("ethosu"):

@@ -1,6 +1,7 @@
 """Files for the interpreters that firmware may already have: TensorFlow Lite Micro and ExecuTorch"""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 from armpipe import api
@@ -11,6 +12,9 @@ from . import pte, tflite
 def files(suffix: str, write: Callable[[api.Firmware], bytes], firmware: api.Firmware) -> dict[str, bytes]:
     """The model's file. State is further inputs and outputs, and its first values come in a file beside it."""
     name = firmware.name + suffix
+    for state, slot in zip(firmware.state, firmware.only_step().outputs[len(firmware.outputs) :], strict=True):
+        if replace(slot.port, name=state.port.name) != state.port:
+            raise api.ArmpipeError(f"the state {state.port.name} leaves in another form than it enters; emit c")
     first = b"".join(state.first.tobytes() for state in firmware.state)
     return {name: write(firmware)} | ({f"{name}.state": first} if first else {})
 

@@ -49,7 +49,7 @@ class _Method:
 
     def convert(self, kernel: int, port: api.Port, source: int, result: int) -> None:
         """The kernel's arguments are those of its schema, then its result."""
-        numbers = (port.zero_point, *port.dtype.limits, _TYPES[port.dtype])
+        numbers = (port.zero_point or 0, *port.dtype.limits, _TYPES[port.dtype])
         grid = [
             self.value(_DOUBLE, {0: np.float64(port.scale)}),
             *(self.value(_INT, {0: np.int64(n)}) for n in numbers),

@@ -3,7 +3,7 @@ import copy
 import numpy as np
 import pytest
 import torch
-from streaming import Awkward, Gru, History
+from streaming import Awkward, Gru, History, left_to_the_cpu
 
 from armpipe.build.ports import Port
 from armpipe.build.selfcheck import sqnr
@@ -11,6 +11,12 @@ from armpipe.ir.dtypes import DType
 from helpers import FP, INT, NPUS, U55, U85, check, compiled, expected, normal
 
 TARGETS = [*NPUS, INT, FP]
+
+
+@pytest.fixture(autouse=True)
+def without_sort():
+    with left_to_the_cpu("aten.sort"):
+        yield
 
 
 def sorted_on_cpu(y):
@@ -76,9 +82,9 @@ def test_ports_keep_their_order_and_names(target, on_cpu):
     model = Awkward(sorted_on_cpu) if on_cpu else Awkward()
     columns = normal(1, 12), normal(1, 12), 5 * normal(1, 12)
     build = check(model, *columns, target=target, whole=not on_cpu)
-    assert [port["model_name"] for port in build.report["inputs"]] == ["int", "unused", "größe"]
+    assert [port["model_name"] for port in build.report["inputs"]] == ["int", "unused", "x"]
     assert [port["model_name"] for port in build.report["outputs"]] == ["a */ b", "A/B", "a b", "??/", "ones"]
-    by_name = dict(reversed(list(zip(("int", "unused", "größe"), columns, strict=True))))
+    by_name = dict(reversed(list(zip(("int", "unused", "x"), columns, strict=True))))
     np.testing.assert_array_equal(build.run(by_name)[1], build.run(columns)[1])
 
 

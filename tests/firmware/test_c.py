@@ -9,11 +9,12 @@ import subprocess
 from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
-from streaming import Awkward, Gru, History
+from streaming import Awkward, Gru, History, left_to_the_cpu
 from torch import nn
 
 import armpipe
@@ -80,7 +81,10 @@ CASES = {
 def case(name, target):
     torch.manual_seed(0)
     model, *columns = CASES[name]()
-    return compiled(model, *columns, target=target).emit("c", name=name), [column.numpy() for column in columns]
+    with left_to_the_cpu("aten.sort", "aten.argsort"):
+        build = compiled(model, *columns, target=target).emit("c", name=name)
+    assert bool(build.report["cpu_ops"]) == (name not in ("cnn", "awkward", "gru", "masks"))
+    return build, [column.numpy() for column in columns]
 
 
 def run(*command):
@@ -181,26 +185,44 @@ def test_c_gives_what_run_gives(tmp_path, name, target):
     assert board.call(f"{name}_selftest") == OK
 
 
+@pytest.mark.parametrize("on_cpu", [False, True])
+def test_a_channels_last_uint8_image(tmp_path, on_cpu):
+    def forward(conv, x):
+        y = conv(x)
+        return (y, y.sort(1).values) if on_cpu else y
+
+    pixels = torch.randint(0, 256, (16, 1, 3, 6, 5), dtype=torch.uint8)
+    model, example = Function(forward, nn.Conv2d(3, 4, 3)).eval(), (torch.zeros(1, 3, 6, 5),)
+    options = {"image_mean": [0.5], "image_std": [0.25], "io_layout": "nhwc"}
+    with left_to_the_cpu("aten.sort"):
+        build = armpipe.compile(model, example, target=U55, calibration=(pixels,), **options).emit("c", name="m")
+    header = build.files["m.h"].decode()
+    assert re.search(r"_TYPE uint8_t\n.*\n.*_SHAPE \{1, 6, 5, 3\}", header)
+    board = Board(tmp_path, build)
+    for got, want in zip(board.run(build, [pixels.numpy()]), expected(model, (pixels / 255 - 0.5) / 0.25), strict=True):
+        np.testing.assert_allclose(got, want, atol=0.06)
+    assert board.call("m_selftest") == OK
+
+
 def every_kernel(x, y, index):
     return (
         *(x.argmax(), x.argmin(1, keepdim=True), *x.max(0), x.min(-1).indices, *x.topk(2, 0, largest=False)),
         *(*x.sort(1, descending=True), x.argsort(0), x.cumsum(1), index.cumsum(0)),
         *(x.gather(1, index), x.index_select(1, index.max(0).values), x[:, index - 5]),
         *(x == y, index != 2, x < 0.5, x <= y, x > y, index >= 3, x * y, x.add(y, alpha=2), x - 1.5),
-        *(torch.logical_and(x, index.max(1, keepdim=True).values[:1]), torch.logical_or(x > 0, y < 0)),
+        *(torch.logical_and(x, index.max(0).values.max(0).values), torch.logical_or(x > 0, y < 0)),
         *((x > 0).logical_not(), torch.where(x > 0, x, y), x.masked_fill(y > 0, -math.inf), (x * 4).to(torch.int32)),
     )
 
 
-def test_every_kernel_agrees_with_pytorch(tmp_path, monkeypatch):
-    plugins = registry.installed()
-    ops = [op for _, record in plugins.records for op in record.ops if op.startswith("aten.")]
-    refusal = api.SupportCheck(ops, lambda **_: "this test wants it on the CPU", limit="")
-    all_on_cpu = registry.Registry({"none": SimpleNamespace(armpipe_support_checks=api.hookimpl(lambda: [refusal]))})
-    all_on_cpu.formats = plugins.formats
-    monkeypatch.setattr(registry, "installed", lambda: all_on_cpu)
+def test_every_kernel_agrees_with_pytorch(tmp_path):
     columns = normal(3, 5), normal(5), torch.randint(0, 5, (32, 2, 4))
-    build = compiled(every_kernel, *columns, target=U55).emit("c", name="kernels")
+    ops = [op for _, record in registry.installed().records for op in record.ops if op.startswith("aten.")]
+    refusal = api.SupportCheck(ops, lambda **_: "this test wants it on the CPU", limit="")
+    plugins = registry.Registry({"none": SimpleNamespace(armpipe_support_checks=api.hookimpl(lambda: [refusal]))})
+    with mock.patch.object(registry, "installed", lambda: plugins):
+        build = compiled(every_kernel, *columns, target=U55)
+    build = build.emit("c", name="kernels")
     assert not build.report["partitions"]
     board = Board(tmp_path, build)
     results = board.run(build, [column.numpy() for column in columns])
@@ -244,7 +266,7 @@ def test_any_name_makes_valid_c(tmp_path):
 
 def test_cpu_work_without_c_is_refused_by_layer():
     model = Function(lambda linear, x: linear(x).kthvalue(2).values, nn.Linear(8, 8))
-    with pytest.raises(armpipe.ArmpipeError, match=r"(?s)cannot emit c.*kthvalue"):
+    with left_to_the_cpu("aten.kthvalue"), pytest.raises(armpipe.ArmpipeError, match=r"(?s)cannot emit c.*kthvalue"):
         compiled(model, normal(1, 8), target=U55).emit("c")
 
 

@@ -98,10 +98,13 @@ def test_a_tflite_file_is_what_vela_writes_for_the_same_tflite_model(tmp_path, t
     )
     theirs = described(vela_tflite(tmp_path, "m.tflite", source, target))
     for model in (ours, theirs):
-        # The two streams need not be the same, and Vela may list a cache of no bytes where we repeat the arena.
+        # The two schedules need not be the same, and Vela may list a cache of no bytes where we repeat the arena.
         assert model["operands"].pop(0)["data"].startswith(b"COP1")
         model["operands"][0]["data"] = None
         assert model["operands"].pop(2)["offset"] == 0
+        arena_bytes = model["operands"][1]["form"][1].pop()
+        for tensor in (model["operands"][-1], *model["results"], *model["inputs"], *model["outputs"]):
+            assert 0 <= tensor.pop("offset") <= arena_bytes - 256
     assert ours == theirs
 
 
