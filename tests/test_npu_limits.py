@@ -85,7 +85,6 @@ U55_LACKS = {
     "division": lambda: b.concat(map(divided, (1, 2, 3, -7, 1000, 2**30 + 1, 2**31 - 1)), 0),
     "long transpose": lambda: b.transpose(tensor(INT8, 2, 65537), (1, 0)),
     "long int32 transpose": lambda: b.transpose(tensor(INT32, 2, 2, 16385), (1, 0, 2)),
-    "long sum of channels": lambda: b.reduce("SUM", b.rescale(tensor(INT8, 1, 65537), INT32, input_zp=3), 1),
     "long sum": lambda: b.reduce("SUM", b.cast(tensor(INT8, 65537, 2), INT32), 0),
     "depthwise stride of 4": lambda: convolved(b, tensor(INT8, 1, 19, 23, 4), 4, (3, 3), True, stride=(4, 5)),
     "greater": lambda: b.greater(*pair(INT32)),
@@ -182,6 +181,12 @@ def test_what_vela_would_shatter_is_rewritten_exactly_and_is_cheaper(case, targe
 def test_a_constant_attention_mask_is_one_pass_on_the_u55(dtype):
     graph = graph_of(b.reshape(masked(dtype, dtype.limits[0]), (2, 8, 8)))
     assert len(exactly_the_same(graph, U55).operations) == 1
+
+
+@pytest.mark.parametrize(("count", "cycles"), [(102400, 30000), (65537, 200000)])  # The second is a prime.
+def test_a_long_sum_is_taken_in_rows(count, cycles):
+    graph = graph_of(b.rescale(b.reduce("SUM", b.rescale(tensor(INT8, 1, count), INT32, input_zp=3), 1), INT16, 0.01))
+    assert exactly_the_same(graph, U55).cycles < cycles
 
 
 def test_padding_past_the_registers_is_made_explicit():

@@ -47,7 +47,7 @@ def run(vgf: bytes, inputs: Sequence[Array], outputs: Sequence[Mapping[str, Any]
     with tempfile.TemporaryDirectory(prefix="armpipe-vgf-") as scratch:
         folder = Path(scratch)
         (folder / "graph.vgf").write_bytes(vgf)
-        tensors = []
+        tensors: list[dict[str, Any]] = []
         for values in inputs:
             path = folder / f"{len(tensors)}.npy"
             np.save(path, values)

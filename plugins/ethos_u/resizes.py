@@ -34,7 +34,7 @@ def resize_by_axis(b: api.Builder, node: api.Node) -> api.Node | None:
         elif (inside % 1 == 0).all():
             x = b.take(x, axis, inside.astype(int))
         else:
-            weights = (1 - np.abs(inside[:, None] - np.arange(x.shape[axis]))).clip(0)
+            weights = shares(inside, np.arange(x.shape[axis]))
             x = b.move_axis(b.linear(b.move_axis(x, axis, -1), b.const(weights)), -1, axis)
     return x
 
@@ -64,15 +64,19 @@ def repeated(b: api.Builder, node: api.Node, factor: int) -> api.Node | None:
 
 
 def by_phases(b: api.Builder, x: api.Node, axis: int, read: api.Array, phases: int, stride: int) -> api.Node:
-    """Every `phases`-th output cell mixes two neighbours in the same shares, which is a depthwise convolution."""
+    """Every `phases`-th output cell mixes its neighbours in the same shares, which is a depthwise convolution."""
     shape = (*x.shape[:axis], len(read), *x.shape[axis + 1 :])
-    firsts, reach = np.floor(read[:phases]).astype(int), (len(read) // phases - 1) * stride + 2
-    window, steps = ((2, 1), (stride, 1)) if axis == 1 else ((1, 2), (1, stride))
-    parts = []
-    for first, share in zip(firsts, read[:phases] - firsts, strict=True):
-        weight = np.repeat([1 - share, share], x.shape[3]).reshape(*window, -1, 1)
-        parts.append(b.conv(b.slice(x, axis, first, first + reach), b.const(weight), stride=steps, depthwise=True))
+    taps = np.arange(math.floor(read[0]), math.floor(read[phases - 1]) + 2)  # The same for all, so that none slices.
+    x = b.slice(x, axis, taps[0], taps[-1] + 1 + (len(read) // phases - 1) * stride)
+    window, steps = ((len(taps), 1), (stride, 1)) if axis == 1 else ((1, len(taps)), (1, stride))
+    weights = shares(read[:phases], taps).repeat(x.shape[3], 1).reshape(phases, *window, -1, 1)
+    parts = [b.conv(x, b.const(weight), stride=steps, depthwise=True) for weight in weights]
     return b.reshape(b.concat(parts, axis + 1), shape)
+
+
+def shares(read: api.Array, cells: api.Array) -> api.Array:
+    """How much each position that is read takes of each cell."""
+    return np.asarray(1 - np.abs(read[:, None] - cells)).clip(0)
 
 
 REWRITES = [api.Rewrite("tosa.RESIZE", resize_by_axis, targets=SMALL_NPUS)]

@@ -11,6 +11,7 @@ from .shared import EVERY_NPU, INT32, LONGEST_AXIS, SMALL_NPUS, around
 
 HIGHEST_RANK = 6
 LONGEST_INT32_TRANSPOSE = 16384
+LONGEST_SUM, SUMMED_ROW = 16384, 1024  # Vela is slow on a longer sum, and may refuse one past LONGEST_AXIS.
 MOST_TILES = 8  # Vela makes one command of each copy.
 
 
@@ -46,15 +47,18 @@ def long_sum_along_channels(b: api.Builder, node: api.Node) -> api.Node | None:
     return b.reshape(b.reduce("SUM", b.transpose(b.reshape(x, around(x, axis)), (0, 2, 1)), 2), node.shape)
 
 
-def long_sum_in_halves(b: api.Builder, node: api.Node) -> api.Node | None:
-    """sum(widen(x with a long axis)) -> sum(widen(one half)) + sum(widen(the other))"""
-    (x,), (axis, *others) = node.inputs, node.attrs["axes"]
-    if others or x.shape[axis] <= LONGEST_AXIS or x.op not in ("tosa.RESCALE", "tosa.CAST"):
+def long_sum_in_rows(b: api.Builder, node: api.Node) -> api.Node | None:
+    """sum(widen(x), a long last axis) -> sum(sum(widen(x in short rows))), and what is left over"""
+    (wide,) = node.inputs
+    if node.attrs["axes"] != (wide.rank - 1,) or wide.shape[-1] <= LONGEST_SUM:
         return None
-    if len(x.attrs.get("shift", ())) > 1:
-        return None  # It has a scale for each channel.
-    half = x.shape[axis] // 2
-    return b.add(*(b.like(node, b.like(x, b.slice(x.inputs[0], axis, *ends))) for ends in ((0, half), (half, None))))
+    if wide.op not in ("tosa.RESCALE", "tosa.CAST") or len(wide.attrs.get("shift", ())) > 1:
+        return None
+    (x,), count = wide.inputs, wide.shape[-1]
+    row = min(range(SUMMED_ROW, SUMMED_ROW // 8, -1), key=lambda size: count % size)
+    rows = b.like(wide, b.reshape(b.slice(x, -1, 0, count - count % row), (-1, count // row, row)))
+    total = b.reshape(b.reduce("SUM", b.reduce("SUM", rows, 2, keepdim=False), 1), node.shape)
+    return b.add(total, b.like(node, b.like(wide, b.slice(x, -1, -(count % row))))) if count % row else total
 
 
 def tile_in_stages(b: api.Builder, node: api.Node) -> api.Node | None:
@@ -125,7 +129,7 @@ REWRITES = [
     api.Rewrite("tosa.CONV2D", deep_convolution_in_halves, targets=EVERY_NPU),
     api.Rewrite("tosa.TRANSPOSE", long_transpose_in_pieces, targets=SMALL_NPUS, final=True),
     api.Rewrite("tosa.REDUCE_SUM", long_sum_along_channels, targets=SMALL_NPUS, final=True),
-    api.Rewrite("tosa.REDUCE_SUM", long_sum_in_halves, targets=SMALL_NPUS, final=True),
+    api.Rewrite("tosa.REDUCE_SUM", long_sum_in_rows, targets=EVERY_NPU, final=True),
     api.Rewrite("tosa.TILE", tile_in_stages, targets=EVERY_NPU, final=True),
     api.Rewrite(ALONG_AXES + CELL_BY_CELL, on_fewer_axes, targets=EVERY_NPU, final=True),
     api.Rewrite("tosa.TRANSPOSE", transpose_axis_by_axis, targets=EVERY_NPU, final=True),

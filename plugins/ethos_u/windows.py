@@ -35,8 +35,8 @@ def pool_by_axis(b: api.Builder, node: api.Node) -> api.Node | None:
             rows = b.slice(b.reshape(rows, (1, -1, stride, around(x, axis)[2])), 2, 0, size)
             x = b.reshape(b.pool(how, rows, (1, size), (1, 1)) if size > 1 else rows, shape)
         elif size > 1:
-            step, flip = native_stride(stride), slice(None, None, 1 if axis == 1 else -1)
-            dense = b.pool(how, x, (size, 1)[flip], (step, 1)[flip], [pad, (0, 0)][flip])
+            step, order = native_stride(stride), 1 if axis == 1 else -1
+            dense = b.pool(how, x, [size, 1][::order], [step, 1][::order], [pad, (0, 0)][::order])
             x = b.slice(dense, axis, step=stride // step)
     return x
 
