@@ -189,6 +189,14 @@ def test_products(target):
     check(model, normal(2, 3, 5, 8), normal(3, 6, 8), target=target)
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_sixteen_bit_floats(dtype):
+    def model(x, y):
+        return x @ y.mT, x.sum(1), x.var(0), x.atan(), x % 0.75, F.softplus(x)
+
+    check(model, normal(4, 64).to(dtype), normal(4, 64).to(dtype), target=f"{FP}+bf16", db=35)
+
+
 @pytest.mark.parametrize("target", TARGETS)
 def test_convolutions(target):
     layers = [

@@ -25,10 +25,15 @@ def lower_mul(b: api.Builder, x: api.Node, other: api.Operand) -> api.Node:
     return b.mul(x, other)
 
 
+def widened(b: api.Builder, *operands: api.Operand) -> list[api.Node]:
+    """A whole quotient needs more digits than a 16-bit float has."""
+    return [b.cast(x, api.DType.FP32) if x.dtype.is_float else x for x in b.broadcast(*operands)]
+
+
 def lower_div(b: api.Builder, x: api.Node, other: api.Operand, rounding_mode: str | None = None) -> api.Node:
     if rounding_mode is None:
         return b.div(x, other)
-    x, y = b.broadcast(x, other)
+    x, y = widened(b, x, other)
     if x.dtype.is_float:
         return rounded_quotient(b, x, y, rounding_mode)
     quotient = b.elementwise("INTDIV", x, y)
@@ -53,7 +58,7 @@ def rounded_quotient(b: api.Builder, x: api.Node, y: api.Node, mode: str) -> api
 
 
 def lower_remainder(b: api.Builder, x: api.Operand, other: api.Operand, *, mode: str) -> api.Node:
-    x, y = b.broadcast(x, other)
+    x, y = widened(b, x, other)
     return b.sub(x, b.mul(lower_div(b, x, y, mode), y))
 
 

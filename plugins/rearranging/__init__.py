@@ -6,6 +6,8 @@ import numpy as np
 
 from armpipe import api
 
+WIDEST_PICKING = 256  # The weights of a convolution that only picks grow with the square of its channels.
+
 
 def lower_flip(b: api.Builder, x: api.Node, dims: list[int]) -> api.Node:
     for axis in dims:
@@ -32,6 +34,32 @@ def lower_pixel_unshuffle(b: api.Builder, x: api.Node, downscale_factor: int) ->
     (*batch, channels, height, width), n = x.shape, downscale_factor
     cells = b.transpose(b.reshape(x, (-1, height // n, n, width // n, n)), (0, 2, 4, 1, 3))
     return b.reshape(cells, (*batch, channels * n**2, height // n, width // n))
+
+
+def shuffle_by_convolution(b: api.Builder, x: api.Node, upscale_factor: int) -> api.Node | None:
+    """pixel_shuffle(x) -> conv_transpose(x, ones and zeros), which an NPU runs several times as fast as a transpose"""
+    if not suits_convolution(x, x.shape[-3]):
+        return None
+    n = upscale_factor
+    y: api.Node = b.aten("conv_transpose2d", x, picking_weights(b, x.shape[-3], n), None, [n, n])
+    return y
+
+
+def unshuffle_by_convolution(b: api.Builder, x: api.Node, downscale_factor: int) -> api.Node | None:
+    """pixel_unshuffle(x) -> conv(x, ones and zeros)"""
+    n = downscale_factor
+    if not suits_convolution(x, x.shape[-3] * n * n):
+        return None
+    y: api.Node = b.aten("conv2d", x, picking_weights(b, x.shape[-3] * n * n, n), None, [n, n])
+    return y
+
+
+def suits_convolution(x: api.Node, channels: int) -> bool:
+    return x.dtype.is_float and x.rank <= 4 and channels <= WIDEST_PICKING
+
+
+def picking_weights(b: api.Builder, channels: int, n: int) -> api.Node:
+    return b.const(np.eye(channels).reshape(channels, -1, n, n))
 
 
 def lower_channel_shuffle(b: api.Builder, x: api.Node, groups: int) -> api.Node:
@@ -82,6 +110,14 @@ def lower_repeat_interleave(
     before, size, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
     copies = b.expand(b.reshape(x, (*before, size, 1, *after)), (*before, size, repeats, *after))
     return b.reshape(copies, (*before, size * repeats, *after))
+
+
+@api.hookimpl
+def armpipe_rewrites() -> list[api.Rewrite]:
+    return [
+        api.Rewrite("aten.pixel_shuffle", shuffle_by_convolution, targets=(api.ETHOS_U,)),
+        api.Rewrite("aten.pixel_unshuffle", unshuffle_by_convolution, targets=(api.ETHOS_U,)),
+    ]
 
 
 @api.hookimpl

@@ -57,7 +57,8 @@ def asinh(b: api.Builder, x: api.Node) -> api.Node:
 
 def acosh(b: api.Builder, x: api.Node) -> api.Node:
     above = b.sub(x, 1)
-    return b.aten("log1p", b.add(above, b.mul(b.aten("sqrt", above), b.aten("sqrt", b.add(x, 1)))))
+    y: api.Node = b.aten("log1p", b.add(above, b.mul(b.aten("sqrt", above), b.aten("sqrt", b.add(x, 1)))))
+    return y
 
 
 def atanh(b: api.Builder, x: api.Node) -> api.Node:

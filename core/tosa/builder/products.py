@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ...errors import Declined
+from ...ir.dtypes import DType
 from ...ir.graph import Node, Shape
 from .. import operators
 from ..operators import INT8
@@ -92,4 +93,6 @@ class Products(Movement):
         count = math.prod(batch[:own])
         x = self.reshape(self.expand(x, (*batch, rows, depth)), (count, -1, depth))
         y = self.reshape(self.expand(y, (*batch[:own], *y.shape[own:])), (count, depth, columns))
+        if x.dtype is DType.BF16:  # TOSA has no product that gives bfloat16.
+            return self.cast(self.reshape(self.matmul(*(self.cast(z, DType.FP32) for z in (x, y))), shape), x.dtype)
         return self.reshape(self.op("MATMUL", x, y), shape)
