@@ -88,9 +88,8 @@ def _bound(x: Node) -> float:
         return float(np.abs(x.value.astype(np.int64)).max())
     if x.op not in ("tosa.RESCALE", "tosa.CAST"):
         return 2.0**31
-    return float(
-        np.ldexp(x.attrs.get("multiplier", 1), x.inputs[0].dtype.bits - np.array(x.attrs.get("shift", 0))).max()
-    )
+    factor = np.max(np.divide(x.attrs.get("multiplier", 1), np.exp2(x.attrs.get("shift", 0))))
+    return float(factor * 2.0 ** x.inputs[0].dtype.bits)
 
 
 def _select(b: Builder, condition: Node, x: Node, y: Node) -> Node:

@@ -79,7 +79,7 @@ def volume_as_planes(b: api.Builder, conv: api.Node) -> api.Node | None:
 
 
 def native_window(b: api.Builder, rescale: api.Node) -> api.Node | None:
-    """rescale(conv(x)) -> the same codes from a convolution whose stride, dilation and padding the NPUs have"""
+    """rescale(conv(x)) -> the same codes from a convolution whose dilation and padding the NPUs have"""
     (conv,) = rescale.inputs
     if conv.op not in ("tosa.CONV2D", "tosa.DEPTHWISE_CONV2D"):
         return None
@@ -90,11 +90,17 @@ def native_window(b: api.Builder, rescale: api.Node) -> api.Node | None:
     if max(conv.attrs["pad"]) > LONGEST_PADDING:
         padded = b.pad(x, padding, conv.attrs.get("input_zp", 0))
         return b.like(rescale, b.like(conv, padded, *parameters, pad=(0,) * 4))
-    if max(stride) > LONGEST_STRIDE and conv.op == "tosa.DEPTHWISE_CONV2D":
-        steps = tuple(map(native_stride, stride))
-        dense = b.like(rescale, b.like(conv, stride=steps))
-        return b.slice(b.slice(dense, 1, step=stride[0] // steps[0]), 2, step=stride[1] // steps[1])
     return None
+
+
+def depthwise_thinned_out(b: api.Builder, rescale: api.Node) -> api.Node | None:
+    """rescale(depthwise_conv(x, long stride)) -> every few cells of the same with a short stride"""
+    (conv,) = rescale.inputs
+    if conv.op != "tosa.DEPTHWISE_CONV2D" or max(stride := conv.attrs["stride"]) <= LONGEST_STRIDE:
+        return None
+    steps = tuple(map(native_stride, stride))
+    dense = b.like(rescale, b.like(conv, stride=steps))
+    return b.slice(b.slice(dense, 1, step=stride[0] // steps[0]), 2, step=stride[1] // steps[1])
 
 
 def undilated(b: api.Builder, rescale: api.Node, x: api.Node) -> api.Node:
@@ -129,7 +135,8 @@ def undilated(b: api.Builder, rescale: api.Node, x: api.Node) -> api.Node:
 REWRITES = [
     api.Rewrite(("tosa.AVG_POOL2D", "tosa.MAX_POOL2D"), pool_by_axis, targets=EVERY_NPU),
     api.Rewrite("tosa.AVG_POOL2D", wide_average_padded_first, targets=SMALL_NPUS),
-    api.Rewrite("tosa.DEPTHWISE_CONV2D", depthwise_as_dense, targets=EVERY_NPU),
+    api.Rewrite("tosa.DEPTHWISE_CONV2D", depthwise_as_dense, targets=SMALL_NPUS),
     api.Rewrite("tosa.CONV3D", volume_as_planes, targets=EVERY_NPU),
     api.Rewrite("tosa.RESCALE", native_window, targets=EVERY_NPU, final=True),
+    api.Rewrite("tosa.RESCALE", depthwise_thinned_out, targets=SMALL_NPUS, final=True),
 ]
