@@ -144,6 +144,18 @@ class _Contents:
             ports.append(Port(name, after.shape, after.dtype, scale, zero_point, model_dtype, order))
         return ports
 
+    def cpu_flash_bytes(self) -> int:
+        """The size of the CPU's constants. A table whose rows go only to the NPU is stored as that reads it."""
+        tables = set()
+        for step in (step for step in self.steps if "op" in step):
+            floats = [name for name in step["inputs"] if self.on_cpu[name].dtype.is_float]
+            readers = self.forms[step["outputs"][0]][1:]
+            for name in self.constants.keys() & step["inputs"]:
+                port = self.on_cpu[name]
+                is_table = floats == [name] and len(readers) == 1
+                tables.add(replace(port, dtype=readers[0].dtype) if is_table else port)
+        return sum(port.nbytes for port in tables)
+
     def input_port(self, name: str, node: Node, results: Sequence[str]) -> Port:
         """The form in which the model takes a tensor: its readers' if they agree, or else PyTorch's own."""
         agreed = len(set(self.forms[name])) == 1 and name not in results
@@ -181,6 +193,7 @@ def assemble(
         elif step.op != PICK:
             contents.add_cpu_call(step, users[step])
     results = list(map(contents.value, graph.outputs)) if on_cpu else names.outputs
+    cpu_flash_bytes = contents.cpu_flash_bytes()
     inputs = [contents.input_port(*end, results) for end in zip(names.inputs, graph.inputs, strict=True)]
     outputs = list(map(contents.output_port, names.outputs, graph.outputs, results))
     state = inputs[len(program.input_names) :]
@@ -192,7 +205,7 @@ def assemble(
     needs = {feature for node in written for feature in features_needed(node)}
     needs = needs if needs & {"INT", "FP"} else needs | {"INT" if target.quantised else "FP"}
     operators = sum(runs_on_cpu(node) and node.op != PICK for node in program.graph.nodes())
-    report = {
+    report: dict[str, Any] = {
         "format": FORMAT,
         "target": target.name,
         "quantised": target.quantised,
@@ -218,6 +231,7 @@ def assemble(
     if target.is_npu:
         report |= {key: sum(entry[key] for entry in contents.partitions) for key in _COSTS}
         report["ram_bytes"] = max((entry["ram_bytes"] for entry in contents.partitions), default=0)
+        report |= {"cpu_flash_bytes": cpu_flash_bytes, "flash_bytes": report["flash_bytes"] + cpu_flash_bytes}
     if board:
         report["board"] = board.to_json()
         contents.files |= {"board.ini": board.sections.encode()} if board.sections else {}

@@ -234,7 +234,11 @@ def test_every_kernel_agrees_with_pytorch(tmp_path):
 def test_an_embedding_table_is_stored_quantised_and_its_indices_are_checked(tmp_path):
     build, _ = case("text", U55)
     assert "aten.embedding" in build.report["cpu_ops"]
-    assert re.search(r"const int(8|16)_t table_0", build.files["text.c"].decode())
+    (bits,) = re.findall(r"const int(8|16)_t table_0", build.files["text.c"].decode())
+    assert build.report["cpu_flash_bytes"] == 50 * 16 * int(bits) // 8
+    assert build.report["flash_bytes"] == sum(
+        (build.report["cpu_flash_bytes"], *(partition["flash_bytes"] for partition in build.report["partitions"]))
+    )
     board = Board(tmp_path, build)
     for token in (50, -1):
         assert board.run(build, [np.full((1, 1, 6), token)]) == BAD_INDEX
