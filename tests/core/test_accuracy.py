@@ -1,0 +1,96 @@
+"""Each way of keeping accuracy, on a model that is poor without it."""
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from armpipe import pipeline
+from armpipe.build import selfcheck
+from helpers import INT, NPUS, U55, U85, Function, check, compiled, normal
+
+
+def test_unequal_channels_are_equalised():
+    first, second = nn.Conv2d(4, 16, 1, bias=False), nn.Conv2d(16, 16, 3, groups=16, bias=False)
+    sizes = torch.logspace(0, -2, 16)[:, None, None, None]
+    first.weight.data *= sizes
+    second.weight.data /= sizes
+    check(nn.Sequential(first, nn.ReLU(), second), normal(1, 4, 8, 8), target=U85, db=27)
+
+
+def test_rounding_errors_are_made_up_for_where_inputs_are_correlated():
+    x = normal(16, 4, samples=64) @ torch.randn(4, 64)
+    check(nn.Linear(64, 32), x, target=U85, weights="int4", db=30)  # Plain rounding to 4 bits gives 23 dB.
+
+
+@pytest.mark.parametrize("target", NPUS)
+def test_a_norms_outlying_channel_does_not_drown_the_others(target):
+    x = normal(16, 64)
+    x[..., 3] += 60
+    reader = nn.Linear(64, 512, bias=False)
+    reader.weight.data[:, 3] *= 0.02
+    check(
+        nn.Sequential(nn.LayerNorm(64), reader),
+        x,
+        target=target,
+        recipe={"inputs": {"input": {"activations": "int16"}}},
+        db=31,
+    )
+
+
+@pytest.mark.parametrize("target", [*NPUS, INT])
+def test_a_norm_holds_for_rows_of_very_different_sizes(target):
+    def norm_of_scaled(x):
+        return F.rms_norm(x * torch.logspace(0, -2, 16)[:, None], [48])
+
+    check(norm_of_scaled, normal(16, 48), target=target, db=32)
+
+
+@pytest.mark.parametrize("target", NPUS)
+@pytest.mark.parametrize("low", [-torch.inf, torch.finfo(torch.float32).min, -1e4])
+def test_a_mask_sets_no_scale_and_still_gives_zeros(target, low):
+    mask = torch.zeros(16, 16).masked_fill(torch.ones(16, 16).triu(1).bool(), low)
+    x = normal(2, 16, 16)
+    build = check(lambda x: (x + mask).softmax(-1), x, target=target, db=33)
+    assert not build.run(x)[0][..., mask.numpy() < 0].any()
+
+
+def test_dead_channels_and_tiny_weights_keep_their_bias():
+    layer = nn.Linear(8, 8)
+    layer.weight.data[:3] = 0
+    layer.weight.data[3:6] *= 1e-12
+    check(layer, normal(4, 8), target=U55, db=35)
+
+
+def test_noise_is_charged_to_the_layer_that_makes_it_and_a_poor_result_warns():
+    def cancel(first, second, x):
+        return second(first(x))
+
+    first, second = nn.Linear(8, 8), nn.Linear(8, 8, bias=False)
+    first.bias.data += 200
+    second.weight.data -= second.weight.data.mean(1, keepdim=True)
+    report = compiled(Function(cancel, first, second), normal(4, 8), target=U85).report
+    assert report["accuracy"]["sqnr_db"] < 15
+    assert "accuracy is poor" in report["notices"][0] and "Most noise comes from layers.0" in report["notices"][0]
+
+
+def everything(conv, depthwise, up, norm, x, ids):
+    y = F.avg_pool2d(F.hardswish(conv(x)), 3, 2, 1, count_include_pad=False)
+    y = up(F.max_pool2d(depthwise(y) + y, 2, 1))
+    y = F.interpolate(y, scale_factor=2, mode="bilinear") * y.mean((2, 3), keepdim=True).sigmoid()
+    tokens = norm(y.flatten(2).transpose(1, 2)[:, :40])
+    mixed = F.scaled_dot_product_attention(tokens, tokens, tokens, is_causal=True)
+    return torch.maximum(mixed, tokens.abs()).log_softmax(-1), mixed.argmax(-1), ids * 3 - 1 > 4
+
+
+@pytest.mark.parametrize(("target", "activations"), [(U55, "int8"), (U85, "int8"), (U85, "int16"), (INT, "int8")])
+def test_the_self_check_has_the_reference_models_bits(target, activations, monkeypatch):
+    graphs, record = [], selfcheck.record
+    monkeypatch.setattr(pipeline.selfcheck, "record", lambda *args: (graphs.extend(args[1]), record(*args)))
+    layers = nn.Conv2d(3, 8, 3, 2), nn.Conv2d(8, 8, 3, padding=2, dilation=2, groups=8), nn.ConvTranspose2d(8, 8, 3, 2)
+    columns = normal(1, 3, 17, 17), torch.randint(9, (32, 5))
+    build = compiled(Function(everything, *layers, nn.LayerNorm(8)), *columns, target=target, activations=activations)
+    unseen = [normal(1, 3, 17, 17, samples=4).numpy() * 1.5, columns[1][:4].numpy()]
+    for ours, theirs in zip(selfcheck.run_graphs(build, graphs, unseen), build.run(unseen), strict=True):
+        np.testing.assert_array_equal(ours, theirs)

@@ -1,0 +1,105 @@
+"""That the optimisations happen, and change no result. Cycles are Vela's estimate."""
+
+import re
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import armpipe
+from armpipe import ArmpipeError
+from armpipe.build.selfcheck import sqnr
+from helpers import FP, NPUS, U55, U85, Function, check, compiled, expected, normal
+
+
+def operators(capsys):
+    return [name for name in re.findall(r"= tosa\.(\w+)\(", capsys.readouterr().out) if name != "RESHAPE"]
+
+
+def unit(inputs, outputs, kernel=3, **keywords):
+    norm = nn.BatchNorm2d(outputs)
+    norm.running_mean.normal_(0, 0.1), norm.running_var.uniform_(0.2, 0.5)
+    return nn.Sequential(nn.Conv2d(inputs, outputs, kernel, padding=kernel // 2, **keywords), norm, nn.ReLU())
+
+
+def image_model():
+    return nn.Sequential(unit(3, 8, stride=2), unit(8, 32, 1), unit(32, 32, groups=32), unit(32, 8, 1, stride=2))
+
+
+def test_no_transpose_is_left_between_convolutions(capsys):
+    def forward(first, second, gate, last, head, x):
+        x = first(x)
+        x = x + second(x) * gate(x.mean((2, 3), keepdim=True)).sigmoid()
+        x = torch.cat([F.interpolate(F.max_pool2d(x, 2), scale_factor=2), x[:, 2:6]], 1)
+        return head(last(F.pad(x, (1, 1, 1, 1), "reflect")).flatten(1))
+
+    model = Function(forward, unit(3, 8), unit(8, 8), nn.Conv2d(8, 8, 1), unit(12, 4), nn.Linear(400, 5))
+    check(model, normal(1, 3, 8, 8), target=FP, dump="finish")
+    assert operators(capsys).count("TRANSPOSE") == 1
+
+
+def test_norms_activations_and_constants_fold_into_their_layer(capsys):
+    model = Function(lambda layer, x: layer(x * 2 - 1)[:, :, 0, 0] * 3, unit(4, 8, 1))
+    check(model, normal(1, 4, 1, 1), target=U85, dump="quantise")
+    assert operators(capsys) == ["CONV2D", "RESCALE"]
+
+
+def test_a_chain_of_functions_is_one_table(capsys):
+    check(lambda x: F.gelu(x * 2).tanh() * x.sigmoid() + 1, normal(64), target=U55, dump="quantise")
+    assert operators(capsys) == ["TABLE"]
+
+
+def test_what_is_sliced_away_is_not_computed():
+    model = nn.Sequential(nn.Linear(32, 64), nn.GELU(), nn.Linear(64, 32), nn.LayerNorm(32))
+    x = normal(1, 50, 32)
+    whole, first = (check(Function(f, model), x, target=U85) for f in (lambda m, x: m(x), lambda m, x: m(x)[:, 0]))
+    macs = [sum(layer["macs"] for layer in build.report["layers"]) for build in (whole, first)]
+    assert macs[1] < macs[0] / 20
+
+
+@pytest.mark.parametrize("target", NPUS)
+def test_tuning_saves_cycles_and_changes_no_bit(target):
+    model, x = image_model(), normal(1, 3, 64, 64, samples=8)
+    quick, tuned = (check(model, x, target=target, effort=effort, db=25) for effort in (0, 1))
+    assert tuned.report["cycles"] < 0.97 * quick.report["cycles"]
+    np.testing.assert_array_equal(tuned.run(x[:2])[0], quick.run(x[:2])[0])
+
+
+def test_a_little_accuracy_buys_smaller_weights():
+    model, x = nn.Sequential(nn.Linear(16, 128), nn.Tanh(), nn.Linear(128, 256)), normal(16, 16)
+    exact, thrifty = (compiled(model, x, target=U55, weight_loss_db=loss).report for loss in (0, 1))
+    assert thrifty["flash_bytes"] < 0.92 * exact["flash_bytes"]
+    assert thrifty["accuracy"]["sqnr_db"] > exact["accuracy"]["sqnr_db"] - 1.5
+
+
+def test_budgets_trade_speed_for_memory_or_name_the_tensors():
+    model, x = image_model(), normal(1, 3, 96, 96, samples=4)
+    free = compiled(model, x, target=U55, effort=0).report
+    small = compiled(model, x, target=U55, effort=0, optimise="size").report
+    assert small["ram_bytes"] < 0.8 * free["ram_bytes"]
+    fitted = compiled(model, x, target=U55, effort=0, ram=int(0.8 * free["ram_bytes"])).report
+    assert fitted["ram_bytes"] <= 0.8 * free["ram_bytes"]
+    with pytest.raises(ArmpipeError, match=r"over the budget of 8.0 KiB. At the peak it holds .*int8\[1, 48, 48, 32\]"):
+        compiled(model, x, target=U55, effort=0, ram="8KiB")
+    with pytest.raises(ArmpipeError, match="of flash, over the budget"):
+        compiled(model, x, target=U55, effort=0, flash="1 kib")
+
+
+@pytest.mark.parametrize("target", NPUS)
+def test_channels_last_ports_need_no_transpose(target, capsys):
+    report = check(unit(3, 8), normal(1, 3, 10, 12), target=target, io_layout="nhwc", dump="finish").report
+    assert [port["shape"] for port in report["inputs"] + report["outputs"]] == [[1, 10, 12, 3], [1, 10, 12, 8]]
+    assert "TRANSPOSE" not in operators(capsys)
+
+
+@pytest.mark.parametrize(("target", "layout"), [(U55, "model"), (U85, "nhwc")])
+def test_raw_pixels_can_be_the_input(target, layout):
+    mean, std = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
+    model, pixels = unit(3, 8).eval(), torch.randint(256, (8, 1, 3, 10, 12), dtype=torch.uint8)
+    floats = (pixels / 255 - torch.tensor(mean)[:, None, None]) / torch.tensor(std)[:, None, None]
+    options = {"image_mean": mean, "image_std": std, "io_layout": layout}
+    build = armpipe.compile(model, (floats[0],), target=target, calibration=pixels, **options)
+    assert (build.report["inputs"][0]["dtype"], build.report["cpu_ops"]) == ("uint8", {})
+    assert sqnr(expected(model, floats)[0], build.run(pixels)[0]) > 35
