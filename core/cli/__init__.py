@@ -15,6 +15,7 @@ app.command("compile")(compiling.compile_command)
 app.command("run")(running.run_command)
 app.command("emit")(emitting.emit_command)
 app.command("list-ops")(listing.list_ops)
+app.command("list-targets")(listing.list_targets)
 
 
 def _print_version(asked: bool) -> None:
