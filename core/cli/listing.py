@@ -31,7 +31,7 @@ def list_ops(
         lines.append(f"{entry['op']}  (plugin {entry['plugin']})")
         alike: dict[str, list[str]] = {}
         for name, support in entry["targets"].items():
-            text = "; ".join([", ".join(support["types"]) or "by rewriting", *support["limits"]])
+            text = " ".join([f"{', '.join(support['types']) or 'by rewriting'}.", *support["limits"]])
             alike.setdefault(text, []).append(name)
         lines += [f"    {', '.join(names)}: {text}" for text, names in alike.items()]
     if limits := catalogue.tosa_limits(plugins, chosen):
