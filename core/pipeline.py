@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from .backend.artefact import emit
+from .backend.budget import require_flash_fit
 from .backend.tuning import Tuner
 from .build import selfcheck
 from .build.assemble import Names, Partition, assemble
@@ -117,6 +118,7 @@ class _Job:
         names = Names(self.program, graph)
         steps = [s if isinstance(s, Node) else self._compile(s, graph, plan, names) for s in partition(graph)]
         build = assemble(self.program, graph, names, steps, self.request.target, reasons, self.request.board)
+        require_flash_fit(build.report, recipe.options.budgets()[1])
         with self.progress.stage("checking against the float model", lowering=False):
             graphs = [step.artefact.graph for step in steps if isinstance(step, Partition)]
             selfcheck.record(build, graphs, self.program, self.data, recipe.options.random_calibration)

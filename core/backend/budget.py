@@ -1,7 +1,8 @@
 """Refusing a model that does not fit its board, with the tensors to blame."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from itertools import accumulate
+from typing import Any
 
 from ..build.summary import size
 from ..errors import ArmpipeError
@@ -25,6 +26,15 @@ def require_fit(graph: Graph, stream: Stream, ram: float, flash: float) -> None:
             f"the model needs {size(stream.flash_bytes)} of flash, over the budget of {size(int(flash))}. Before "
             f"compression its largest constants are {_largest(constants)}. Try a larger --weight-loss-db, "
             "or int4 weights for those layers"
+        )
+
+
+def require_flash_fit(report: Mapping[str, Any], flash: float) -> None:
+    """Each partition fits, but they share the flash with each other and with the CPU's tables."""
+    if report.get("flash_bytes", 0) > flash:
+        raise ArmpipeError(
+            f"the model needs {size(report['flash_bytes'])} of flash, over the budget of {size(int(flash))}, in "
+            f"{len(report['partitions'])} partitions and {size(report['cpu_flash_bytes'])} of tables for the CPU"
         )
 
 

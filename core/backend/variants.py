@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
+from ..errors import Rejected
 from ..ir.graph import Graph, Node, Origin
 from ..lower.finishing import finisher
 from ..lower.rules import Editor
@@ -39,7 +40,10 @@ def _rewritten(editor: Editor, rewrite: Rewrite, graph: Graph, wanted: Wanted) -
 
     rewriter = finisher(graph, editor, [replace(rewrite, function=once)])
     existing = set(rewriter.nodes)
-    return rewriter.run()
+    try:
+        return rewriter.run()
+    except Rejected:
+        return graph  # An optional form that cannot be built is no reason to leave a layer on the CPU.
 
 
 def _reshaped(editor: Editor, split: rows.Split | None, graph: Graph, wanted: Wanted) -> Graph:

@@ -121,14 +121,24 @@ def fold_into_producer(b: Builder, node: Node) -> Node | None:
 
 def fold_into_consumer(b: Builder, node: Node) -> Node | None:
     """conv(x * c + d) -> conv'(x). With padding d must stay, as the border would get it too."""
-    x, weight, bias = node.inputs
-    source = x.inputs[0] if x.op == RESHAPE and x.inputs[0].shape[-1:] == x.shape[-1:] else x
-    if not has_fixed_weights(node) or source.op not in (ADD, MUL):
+    source, weight, bias = node.inputs
+    moves: list[Node] = []
+    while source.op == "tosa.TRANSPOSE" or (source.op == RESHAPE and source.inputs[0].shape[-1:] == source.shape[-1:]):
+        moves.insert(0, source)
+        source = source.inputs[0]
+    if not has_fixed_weights(node) or source.op not in (ADD, MUL) or constant_of(source, source.op) is None:
         return None
-    values = per_channel(source, source.op)
-    if values is None or (source.op == ADD and any(node.attrs.get("pad", [1]))):
+    if source.op == ADD and any(node.attrs.get("pad", [1])):
         return None
-    plain, scaled = b.reshape(source.inputs[0], x.shape), scale_inputs(node, values)
+    plain, constant = source.inputs
+    for move in moves:
+        if move.op == RESHAPE and constant.size != constant.shape[-1]:
+            return None
+        shape = (*(1,) * (move.rank - 1), -1)
+        plain, constant = b.like(move, plain), b.reshape(constant, shape) if move.op == RESHAPE else b.like(move, constant)
+    if constant.size != constant.shape[-1]:
+        return None
+    scaled = scale_inputs(node, np.broadcast_to(constant.value.reshape(-1), plain.shape[-1:]))
     if source.op == MUL:
         return b.like(node, plain, b.const(scaled), bias)
     summed = (0, 1) if node.op == "tosa.DEPTHWISE_CONV2D" else tuple(range(1, weight.rank))

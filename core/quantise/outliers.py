@@ -18,7 +18,6 @@ _OUTLYING = 3.0  # The largest channel, over the typical one.
 _WORTH_A_PASS = 256  # Products for each element read, beside which one more elementwise pass is small.
 _STRENGTHS = (0, 0.25, 0.4, 0.55, 0.7, 0.85)
 _WORTH_HAVING = 0.5  # Of the noise without it.
-_WEIGHT_SHARE = 1.0
 
 
 def candidates(graph: Graph, channels: Channels, widths: Widths) -> dict[Node, list[Node]]:
@@ -70,4 +69,4 @@ def _noise(largest: float, powers: Array, weights: Array, factors: Array) -> flo
     shrunk = weights / factors.astype(np.float32)
     from_tensor = largest**2 * np.square(shrunk).sum()
     from_weights = np.square(shrunk.max(1)).sum() * (powers * factors**2).sum()
-    return float(from_tensor + _WEIGHT_SHARE * from_weights)
+    return float(from_tensor + from_weights)

@@ -58,15 +58,21 @@ class Plan:
         return grids.choose(pooled, (min(lows), max(highs)), dtype)
 
     def _tie_state(self, count: int) -> None:
-        """State keeps its codes from one call to the next."""
+        """State keeps its codes from one call to the next. Buffers that are copied into each other share a grid."""
+        groups: list[list[Node]] = []
         for ends in zip(self.graph.inputs[::-1][:count], self.graph.outputs[::-1], strict=False):
             if ends[0].dtype.is_float:
-                dtype = max((self.widths.ports[end] for end in ends), key=lambda dtype: dtype.bits)
-                grid = self._tie(ends, dtype)
-                for end in ends:
-                    self.forced[end] = self._grids[end, dtype] = grid
-                    self.widths.ports[end] = dtype
-                self.widths.holds[ends[0]] = dtype
+                joined = [group for group in groups if any(end in group for end in ends)]
+                groups = [group for group in groups if group not in joined]
+                groups.append(list(dict.fromkeys([*ends, *(end for group in joined for end in group)])))
+        for group in groups:
+            dtype = max((self.widths.ports[end] for end in group), key=lambda dtype: dtype.bits)
+            grid = self._tie(group, dtype)
+            for end in group:
+                self.forced[end] = self._grids[end, dtype] = grid
+                self.widths.ports[end] = dtype
+                if end in self.graph.inputs:
+                    self.widths.holds[end] = dtype
 
     def _tie_reused_layers(self) -> None:
         """Uses of a layer with the same scales share one copy of its biases and multipliers in flash."""

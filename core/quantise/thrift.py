@@ -42,10 +42,7 @@ def _coarsening(plan: Plan, decibels: float) -> dict[Node, float]:
             is_free = plan.weights[weight].given_scales is None and plan.schemes(node.origin).weights is DType.INT8
             if is_free and weight.size >= _SMALLEST_LAYER and noise[weight] > 0:
                 eligible.add(weight)
-        is_rounded = not (
-            node.is_constant or only_selects(node) or positive_factor(node) or kind_of(node) is Kind.REDUCTION
-        )
-        if node.dtype.is_float and is_rounded and plan.widths.holds[node] is DType.INT8:
+        if _is_rounded(node, plan):
             total += plan.rounding_noise(node, plan.grid(node))
     weights = [weight for weight in noise if weight in eligible]
     own, sizes = np.array([noise[weight] for weight in weights]), np.array([weight.size for weight in weights])
@@ -56,3 +53,11 @@ def _coarsening(plan: Plan, decibels: float) -> dict[Node, float]:
         added = (middle * sizes).clip(own, own * _COARSEST**2).sum() - own.sum()
         low, high = (middle, high) if added <= allowed else (low, middle)
     return dict(zip(weights, np.sqrt(low * sizes / own).clip(1, _COARSEST).tolist(), strict=True))
+
+
+def _is_rounded(node: Node, plan: Plan) -> bool:
+    """Whether a tensor is put on an 8-bit grid of its own."""
+    if not node.dtype.is_float or node.is_constant or only_selects(node) or positive_factor(node):
+        return False
+    stays_a_sum = any(kind_of(end) is Kind.REDUCTION for end in (node, *plan.users[node])) and node.op != "prim.LOOKUP"
+    return plan.widths.holds[node] is DType.INT8 and not stays_a_sum

@@ -59,7 +59,7 @@ def fold_width(b: api.Builder, rescale: api.Node, *, outputs: int) -> api.Node |
         conv,
         b.reshape(x, (*x.shape[:2], -1, inputs * depth)),
         b.const(kernel.reshape(outputs * channels, height, taps, -1), weight.dtype),
-        b.tile(bias, [outputs]),
+        b.const(np.tile(bias.value, outputs), bias.dtype),
         pad=(top, bottom, before, after),
         stride=(down, 1),
     )

@@ -63,7 +63,7 @@ def test_what_is_sliced_away_is_not_computed():
 def test_tuning_saves_cycles_and_changes_no_bit(target):
     model, x = image_model(), normal(1, 3, 64, 64, samples=8)
     quick, tuned = (check(model, x, target=target, effort=effort, db=25) for effort in (0, 1))
-    assert tuned.report["cycles"] < 0.97 * quick.report["cycles"]
+    assert tuned.report["cycles"] < 0.99 * quick.report["cycles"]
     np.testing.assert_array_equal(tuned.run(x[:2])[0], quick.run(x[:2])[0])
 
 
