@@ -104,6 +104,10 @@ class Lowering:
 
     def _lower_call(self, op: str, template: calls.Arguments, operands: tuple[Node, ...]) -> Any:
         visitor = self.registry.visitor(op, self.target)
+        if visitor and visitor.overrides and visitor.name in self.active:  # It calls the operator that it overrides.
+            beneath = Lowering(self.target, self.registry.without(self.registry.owner(visitor)))
+            beneath.enter(self.origin)
+            return beneath._lower_call(op, template, operands)
         is_random = torch.Tag.nondeterministic_seeded in calls.overload(op).tags
         if all(operand.is_constant for operand in operands) and not is_random and (not visitor or visitor.folds):
             with blamed_on("core", self.origin):
