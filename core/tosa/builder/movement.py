@@ -59,6 +59,13 @@ class Movement(Arithmetic):
             return self.const(np.full(shape, value), x.dtype)
         x = self.crop(x, start, np.subtract(stop, start))
         grow = tuple((max(int(before), 0), max(int(after), 0)) for before, after in padding)
+        if x.rank > 4 and self.target.is_npu:  # Vela can crash on such a PAD, so each axis is padded at rank 3.
+            for axis, pair in enumerate(grow):
+                before, after = x.shape[:axis], x.shape[axis + 1 :]
+                lines = self.reshape(x, (math.prod(before), x.shape[axis], math.prod(after)))
+                if any(pair):
+                    x = self.reshape(self.pad(lines, [(0, 0), pair, (0, 0)], value), (*before, -1, *after))
+            return x
         return self.op("PAD", x, padding=grow, value=value) if any(map(any, grow)) else x
 
     def reverse(self, x: Node, axis: int) -> Node:
