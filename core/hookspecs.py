@@ -1,6 +1,7 @@
 """The hooks. A plugin is a module, named by an entry point in the group `armpipe`, that implements some.
 
 Each is called once, without arguments, and returns records. Their order never matters.
+The plugin's attribute `ARMPIPE_API`, 1 if absent, is the version of the API that it was written for.
 """
 
 from collections.abc import Iterable

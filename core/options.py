@@ -24,7 +24,7 @@ _UNITS = {"": 1, "b": 1, "k": 2**10, "kib": 2**10, "kb": 2**10, "m": 2**20, "mib
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """The keywords of `armpipe.compile`. All but the metric are flags of `armpipe compile` too."""
+    """The keywords of `armpipe.compile`. All but the metric and the plugins are flags of `armpipe compile` too."""
 
     quantize: bool = False  # Quantise for a target that also has floats.
     strict: bool = False  # Fail where a layer would stay on the CPU.
@@ -53,11 +53,15 @@ class Options:
     name: str | None = None  # What firmware calls the model.
     dump: Sequence[str] = ()  # Stages after which the graph is printed.
 
+    plugins: Sequence[object] = ()  # Modules or objects with hooks, beside those that are installed.
+    disable_plugins: Sequence[str] = ()  # Names, as `armpipe plugins` lists them.
+
     @classmethod
     def of(cls, given: Mapping[str, Any]) -> "Options":
         """Options from keywords, or an error that names the one at fault."""
         require_known(given, [field.name for field in fields(cls)], "there is no option")
-        listed = {key: _words(given[key]) for key in ("emit", "dump") if key in given}
+        listed = {key: _words(given[key]) for key in ("emit", "dump", "disable_plugins") if key in given}
+        listed |= {key: tuple(map(str.lower, listed[key])) for key in listed.keys() & {"emit", "dump"}}
         options = cls(**{**given, **listed})
         for key, choices in _CHOICES.items():
             require_choice(key, getattr(options, key), choices)
@@ -76,6 +80,8 @@ class Options:
             raise ArmpipeError("image_std must be above zero")
         if (options.metric is None) != (options.min_metric is None) or None not in (options.metric, options.min_sqnr):
             raise ArmpipeError("give either min_sqnr, or both metric and min_metric")
+        if not _is_list(options.plugins) or any(isinstance(plugin, str | type) for plugin in options.plugins):
+            raise ArmpipeError(f"plugins must be a list of modules or instances, not {options.plugins!r}")
         options.budgets()
         return options
 
@@ -114,7 +120,7 @@ def _is_list(value: object) -> bool:
 
 
 def _words(value: Any) -> tuple[str, ...]:
-    return tuple(re.findall(r"[^\s,]+", ",".join(map(str, value if _is_list(value) else [value])).lower()))
+    return tuple(re.findall(r"[^\s,]+", ",".join(map(str, value if _is_list(value) else [value]))))
 
 
 def _bytes(key: str, size: int | str | None) -> float:

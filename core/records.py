@@ -35,7 +35,7 @@ class Record:
     @property
     def name(self) -> str:
         function = getattr(self.function, "func", self.function)  # The function behind a partial.
-        return f"{function.__module__}.{function.__qualname__}"
+        return f"{function.__module__}.{getattr(function, '__qualname__', type(function).__qualname__)}"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,7 +46,7 @@ class Visitor(Record):
     """
 
     types: tuple[DType, ...] = ANY_TYPE  # Of the first tensor argument.
-    overrides: bool = False  # Whether it replaces another plugin's visitor.
+    overrides: bool = False  # Whether it replaces another plugin's visitor, rewrites and checks for `op`.
     imports: str = ""  # The module that registers a custom operator with torch.
     folds: bool = True  # Whether torch computes a call on constants, so that the visitor never sees it.
 

@@ -2,25 +2,37 @@
 
 import importlib
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cache
-from importlib.metadata import entry_points
+from importlib.metadata import Distribution, entry_points
+from itertools import product
 from typing import TypeVar
 
 import pluggy
 
-from . import hookspecs
+from . import hookspecs, targets
 from .errors import PluginError
+from .options import require_known
 from .records import Format, Record, Rewrite, SupportCheck, Visitor
 from .targets import Target
 
+API_VERSION = 1  # A plugin says which it was written for in its attribute ARMPIPE_API.
+
 AnyRecord = TypeVar("AnyRecord", bound=Record)
-_HOOKS = {
+HOOKS = {
     "armpipe_visitors": Visitor,
     "armpipe_rewrites": Rewrite,
     "armpipe_support_checks": SupportCheck,
     "armpipe_formats": Format,
 }
+_KINDS_OF_TARGET = [
+    *(targets.parse(f"{family}-{counts[0]}") for family, counts in targets.MAC_COUNTS.items()),
+    *(
+        targets.parse(name, quantize)
+        for name in (f"{targets.TOSA_1_0}+INT+FP", f"{targets.TOSA_0_80}+MI", targets.VGF)
+        for quantize in (False, True)
+    ),
+]
 
 
 def packet(op: str) -> str:
@@ -29,25 +41,63 @@ def packet(op: str) -> str:
 
 
 class Registry:
-    """The records of a set of plugins. A plugin that fails to load is noted in `broken`, and the rest work."""
+    """The records of a set of plugins. One that fails to load, or is in conflict, is left out and noted in `broken`."""
 
-    def __init__(self, plugins: Mapping[str, object], broken: Mapping[str, str] | None = None) -> None:
-        self.broken = dict(broken or {})
-        self.records: list[tuple[str, Record]] = []
-        self.formats: list[tuple[str, Format]] = []
+    def __init__(
+        self,
+        plugins: Mapping[str, object],
+        broken: Mapping[str, str] | None = None,
+        distributions: Mapping[str, Distribution] | None = None,
+    ) -> None:
+        self.plugins, self.distributions = dict(plugins), dict(distributions or {})
+        self._unloaded = dict(broken or {})
+        self.broken = dict(self._unloaded)
+        self.given: dict[str, list[Record | Format]] = {}
         for name, plugin in plugins.items():
             try:
-                given = _records_of(name, plugin)
-                self.records += [(name, record) for record in given if isinstance(record, Record)]
-                self.formats += [(name, record) for record in given if isinstance(record, Format)]
-            except Exception as error:
-                self.broken[name] = f"{type(error).__name__}: {error}"
-        self.records.sort(key=lambda entry: (entry[1].name, entry[0]))
-        self._owners = {id(record): name for name, record in self.records}
-        self._by_op: dict[str, list[Record]] = defaultdict(list)
-        for _, record in self.records:
-            for op in record.ops:
-                self._by_op[op].append(record)
+                self.given[name] = _records_of(name, plugin)
+            except (Exception, SystemExit) as error:
+                self.broken[name] = _cause(error)
+        # A model must still load when the plugin of its custom operator is left out.
+        self._imports = {
+            record.imports: name
+            for name, records in self.given.items()
+            for record in records
+            if isinstance(record, Visitor) and record.imports
+        }
+        self._beneath: dict[str, Registry] = {}
+        self._index()
+        while conflicts := dict(self._conflicts()):
+            self.broken |= conflicts
+            self._index()
+
+    def changed(self, added: Iterable[object] = (), disabled: Iterable[str] = ()) -> "Registry":
+        """The plugins of one compile. Those that were asked for by hand must work."""
+        added, disabled = list(added), list(disabled)
+        if not added and not disabled:
+            return self
+        require_known(disabled, [*self.plugins, *self._unloaded], "there is no plugin")
+        plugins = {name: plugin for name, plugin in self.plugins.items() if name not in disabled}
+        for plugin in added:
+            if not any(plugin is other for other in plugins.values()):
+                name = getattr(plugin, "__name__", type(plugin).__name__)
+                plugins[f"{name}#{len(plugins)}" if name in plugins else name] = plugin
+        unloaded = {name: cause for name, cause in self._unloaded.items() if name not in disabled}
+        registry = Registry(plugins, unloaded, self.distributions)
+        registry._imports = self._imports | registry._imports
+        for name, cause in registry.broken.items():
+            if any(plugin is plugins.get(name) for plugin in added):
+                raise PluginError(f"the plugin {name} cannot be used: {cause}")
+        return registry
+
+    def without(self, name: str) -> "Registry":
+        """What an overriding plugin reaches when it calls its own operator."""
+        if name not in self._beneath:
+            self._beneath[name] = self.changed(disabled=[name])
+        return self._beneath[name]
+
+    def is_built_in(self, name: str) -> bool:
+        return name in self.distributions and self.distributions[name].name == "armpipe"
 
     def owner(self, record: Record) -> str:
         return self._owners.get(id(record), "core")
@@ -56,53 +106,107 @@ class Registry:
         return [record for _, record in self.records if isinstance(record, kind) and target.matches(record.targets)]
 
     def find(self, kind: type[AnyRecord], op: str, target: Target) -> list[AnyRecord]:
-        """The records for an operator's overload, then those for all its overloads."""
+        """The records for an operator's overload, then for all its overloads, but none of an overridden plugin."""
         records = [record for name in dict.fromkeys((op, packet(op))) for record in self._by_op.get(name, ())]
-        return [record for record in records if isinstance(record, kind) and target.matches(record.targets)]
+        records = [record for record in records if target.matches(record.targets)]
+        visitors = [record for record in records if isinstance(record, Visitor)]
+        if overriding := {self.owner(visitor) for visitor in visitors if visitor.overrides}:
+            overridden = set(map(self.owner, visitors)) - overriding
+            records = [record for record in records if self.owner(record) not in overridden]
+        return [record for record in records if isinstance(record, kind)]
 
     def visitor(self, op: str, target: Target) -> Visitor | None:
-        visitors = self.find(Visitor, op, target)
-        visitors = [visitor for visitor in visitors if visitor.overrides] or visitors
-        if len({self.owner(visitor) for visitor in visitors}) == 1:  # A plugin may single out its own overloads.
-            visitors = [visitor for visitor in visitors if op in visitor.ops] or visitors
-        if len(visitors) > 1:
-            owners = " and ".join(map(self.owner, visitors))
-            raise PluginError(f"the plugins {owners} both lower {op} for {target.name}; one must set overrides=True")
-        return visitors[0] if visitors else None
+        return next(iter(self._claims(op, target)), None)
 
     def register_custom_operators(self) -> None:
         """Import the modules that define the plugins' operators in torch."""
-        for name, record in self.records:
-            if isinstance(record, Visitor) and record.imports:
-                try:
-                    importlib.import_module(record.imports)
-                except Exception as error:
-                    self.broken[name] = f"importing {record.imports}: {type(error).__name__}: {error}"
+        for module, name in self._imports.items():
+            try:
+                importlib.import_module(module)
+            except (Exception, SystemExit) as error:
+                self.broken[name] = f"importing {module}: {_cause(error)}"
+                self._index()
+
+    def _index(self) -> None:
+        working = [(name, record) for name, given in self.given.items() if name not in self.broken for record in given]
+        self.formats = [(name, record) for name, record in working if isinstance(record, Format)]
+        self.records = [(name, record) for name, record in working if isinstance(record, Record)]
+        self.records.sort(key=lambda entry: (entry[1].name, entry[0]))
+        self._owners = {id(record): name for name, record in self.records}
+        self._by_op: dict[str, list[Record]] = defaultdict(list)
+        for _, record in self.records:
+            for op in record.ops:
+                self._by_op[op].append(record)
+
+    def _claims(self, op: str, target: Target) -> list[Visitor]:
+        visitors = self.find(Visitor, op, target)
+        visitors = [visitor for visitor in visitors if visitor.overrides] or visitors
+        if len(set(map(self.owner, visitors))) == 1:  # A plugin may single out its own overloads.
+            return [visitor for visitor in visitors if op in visitor.ops] or visitors
+        return visitors
+
+    def _conflicts(self) -> Iterator[tuple[str, str]]:
+        """The plugins to leave out, and why. A built-in one keeps its operator; of other rivals, none does."""
+        shared = [op for op, records in self._by_op.items() if len(records) > 1 or op != packet(op)]
+        for op, target in product(shared, _KINDS_OF_TARGET):
+            if len(claims := self._claims(op, target)) > 1:
+                owners = sorted(set(map(self.owner, claims)))
+                for name in [name for name in owners if not self.is_built_in(name)] or owners:
+                    rivals = " and ".join(other for other in owners if other != name)
+                    remedy = "disable one" if claims[0].overrides else "set overrides=True on one, or disable one"
+                    conflict = f"it conflicts with the plugin {rivals}, which also lowers {op}; {remedy}"
+                    yield name, conflict if rivals else f"it has two visitors for {op}"
+
+
+def _cause(error: BaseException) -> str:
+    text = " ".join(str(error).split())
+    return text if isinstance(error, PluginError) else f"{type(error).__name__}: {text}"
 
 
 def _records_of(name: str, plugin: object) -> list[Record | Format]:
+    if (written_for := getattr(plugin, "ARMPIPE_API", API_VERSION)) != API_VERSION:
+        raise PluginError(f"it was written for API version {written_for!r}, and this armpipe has {API_VERSION}")
     manager = pluggy.PluginManager("armpipe")
     manager.add_hookspecs(hookspecs)
     manager.register(plugin, name)
     manager.check_pending()
+    if not manager.get_hookcallers(plugin):
+        raise PluginError("it implements no hook; mark each with @api.hookimpl")
     records: list[Record | Format] = []
-    for hook, kind in _HOOKS.items():
+    for hook, kind in HOOKS.items():
         given = [record for result in getattr(manager.hook, hook)() for record in result]
         if not all(isinstance(record, kind) for record in given):
-            raise TypeError(f"{hook} must return {kind.__name__} records")
+            raise PluginError(f"{hook} must return {kind.__name__} records")
         records += given
+    for record in records:
+        if isinstance(record, Record):
+            _check(record)
     return records
+
+
+def _check(record: Record) -> None:
+    """Mistakes that would leave a record silently unused."""
+    if not record.ops or not all(isinstance(op, str) and op.count(".") in (1, 2) for op in record.ops):
+        raise PluginError(f'{record.name} is for {record.op!r}; name operators as in "aten.add" or "mylib.warp"')
+    if unknown := [tag for tag in record.targets if not any(kind.matches((tag,)) for kind in _KINDS_OF_TARGET)]:
+        raise PluginError(f"{record.name} has the target {unknown[0]!r}; give a tuple of tags, such as (api.U85,)")
 
 
 @cache
 def installed() -> Registry:
     """The plugins that entry points name, ours among them."""
     plugins: dict[str, object] = {}
+    distributions: dict[str, Distribution] = {}
     broken = {}
-    for point in sorted(entry_points(group="armpipe"), key=lambda point: (point.name, point.value)):
-        name = point.value if point.name in plugins else point.name
+    # Ours come first, so that they keep their names.
+    for point in sorted(
+        entry_points(group="armpipe"), key=lambda p: (not p.module.startswith("armpipe_plugins."), p.name, p.value)
+    ):
+        name = point.value if point.name in plugins or point.name in broken else point.name
+        if point.dist:
+            distributions[name] = point.dist
         try:
             plugins[name] = point.load()
-        except Exception as error:
-            broken[name] = f"{type(error).__name__}: {error}"
-    return Registry(plugins, broken)
+        except (Exception, SystemExit) as error:
+            broken[name] = _cause(error)
+    return Registry(plugins, broken, distributions)

@@ -25,9 +25,10 @@ class Request:
         recipe = Recipe.read(recipe_source, given)
         options = replace(recipe.options, name=recipe.options.name or model_name)
         target = targets.parse(target_name, options.quantize)
-        check_formats(options.emit, target)
+        plugins = registry.installed().changed(options.plugins, options.disable_plugins)
+        check_formats(options.emit, target, plugins)
         if not target.is_npu and (options.ram, options.flash) != (None, None):
             raise ArmpipeError(f"--ram and --flash are budgets for an Ethos-U, not for {target.name}")
         if not target.quantised and (options.min_sqnr, options.metric) != (None, None):
             raise ArmpipeError(f"{target.name} leaves the model in float, so there are no layers to widen")
-        return cls(target, replace(recipe, options=options), board_for(target, options), registry.installed())
+        return cls(target, replace(recipe, options=options), board_for(target, options), plugins)

@@ -8,15 +8,18 @@ from ..build.folder import is_plain_name
 from ..build.result import Build
 from ..errors import ArmpipeError, PluginError
 from ..records import Format
+from ..registry import Registry
 from ..targets import Target, parse
 from .reading import firmware_of
 
 Formats = str | Iterable[str]  # Names, each of which may be several with commas between.
 
 
-def check_formats(formats: Formats, target: Target | None = None) -> dict[str, tuple[str, Format]]:
+def check_formats(
+    formats: Formats, target: Target | None = None, plugins: Registry | None = None
+) -> dict[str, tuple[str, Format]]:
     """Each format by name, with its plugin. Raises for a name that none has, or a target that is no NPU."""
-    plugins = registry.installed()
+    plugins = plugins or registry.installed()
     words = [formats] if isinstance(formats, str) else formats
     chosen = {}
     for name in re.findall(r"[^\s,]+", ",".join(words).lower()):
@@ -33,9 +36,9 @@ def check_formats(formats: Formats, target: Target | None = None) -> dict[str, t
     return chosen
 
 
-def with_formats(build: Build, formats: Formats, name: str | None = None) -> Build:
+def with_formats(build: Build, formats: Formats, name: str | None = None, plugins: Registry | None = None) -> Build:
     """The build with these formats' files, in place of any that they gave before. It remembers its name."""
-    chosen = check_formats(formats, parse(build.report["target"]))
+    chosen = check_formats(formats, parse(build.report["target"]), plugins)
     report = build.report | {"name": identifier(name or build.report.get("name", ""))}
     earlier = build.report.get("emitted", {})
     emitted = {key: names for key, names in earlier.items() if key not in chosen}
