@@ -21,10 +21,10 @@ def compile(
 
     `example_inputs`, a tuple or a dict of keyword arguments, are needed to export a module. `calibration` is a
     file, a folder, arrays, or any iterable of samples or batches. `recipe` is a TOML file or a dict of its tables.
-    The other keywords are the flags of `armpipe compile`. Raises `ArmpipeError` with the cause and a remedy.
+    The other keywords are the flags of `armpipe compile`, and `plugins`, a list of modules or objects with hooks.
+    Raises `ArmpipeError` with the cause and a remedy.
     """
     request = Request.of(target, recipe, options, Path(model).stem if isinstance(model, str | os.PathLike) else "model")
-    from .pipeline import compile_model  # It imports torch, which takes seconds.
+    from .delivery import deliver  # It imports torch, which takes seconds.
 
-    build = compile_model(model, example_inputs, calibration, request, Progress())
-    return build.emit(request.recipe.options.emit, name=request.recipe.options.name)
+    return deliver(model, example_inputs, calibration, request, Progress())

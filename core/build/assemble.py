@@ -20,7 +20,7 @@ from ..targets import Target
 from ..tosa.operators import features_needed
 from . import cpu
 from .folder import FORMAT
-from .layers import layer_table
+from .layers import layer_table, schedule
 from .ports import Port
 from .result import Build
 from .runner import CONSTANTS
@@ -226,6 +226,7 @@ def assemble(
             for origin in on_cpu
         ],
         "layers": layer_table([(partition.artefact, partition.quantised.noise) for partition in partitions]),
+        "schedule": schedule(partition.artefact for partition in partitions),
         "notices": list(program.notices),
     }
     if target.is_npu:

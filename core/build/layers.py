@@ -1,7 +1,8 @@
-"""Charging cycles and noise to the model's layers."""
+"""Charging cycles, memory and noise to the model's layers."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict
 from typing import Any
 
 from ..backend.artefact import Artefact
@@ -18,7 +19,13 @@ def layer_table(partitions: Sequence[tuple[Artefact, Mapping[Origin, float]]]) -
             rows[origin]["macs"] += operation.macs
         for origin, share in noise.items():
             rows[origin]["noise"] += share
+    return [{**asdict(origin), "layer": origin.layer, **figures} for origin, figures in rows.items()]
+
+
+def schedule(artefacts: Iterable[Artefact]) -> list[dict[str, Any]]:
+    """Vela's operations in the order in which they run."""
     return [
-        {"name": origin.name, "layer": origin.layer, "op": origin.op, "source": origin.source, **figures}
-        for origin, figures in rows.items()
+        {"layer": origin.layer, "cycles": operation.cycles, "sram_bytes": operation.sram_bytes}
+        for artefact in artefacts
+        for origin, operation in charged(artefact)
     ]

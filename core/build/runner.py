@@ -25,11 +25,15 @@ def run(report: Mapping[str, Any], files: Mapping[str, bytes], samples: Samples,
 
 
 def calls(
-    report: Mapping[str, Any], files: Mapping[str, bytes], samples: Iterable[Sequence[Array]], execute: Executor
+    report: Mapping[str, Any],
+    files: Mapping[str, bytes],
+    samples: Iterable[Sequence[Array]],
+    execute: Executor,
+    carried: dict[str, Array] | None = None,
 ) -> Iterator[list[Array]]:
-    """The outputs for each sample in turn. State starts afresh and is carried from sample to sample."""
+    """The outputs for each sample in turn. State starts afresh, or from `carried`, which then follows it."""
     fixed = constants(files)
-    state = {entry["name"]: fixed[entry["name"]] for entry in report["state"]}
+    state = {} if carried is None else carried
     names = [port["name"] for port in report["inputs"]]
     for sample in samples:
         values = fixed | state | dict(zip(names, sample, strict=True))
@@ -37,7 +41,7 @@ def calls(
             outputs = _run_step(step, report, [values[name] for name in step["inputs"]], execute)
             values |= {name: value for name, value in zip(step["outputs"], outputs, strict=True) if name}
         returned = [values[name] for name in report["results"]]
-        state = dict(zip(state, returned[len(report["outputs"]) :], strict=True))
+        state.update(zip((port["name"] for port in report["state"]), returned[len(report["outputs"]) :], strict=True))
         yield returned[: len(report["outputs"])]
 
 

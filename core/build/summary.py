@@ -8,15 +8,25 @@ def size(count: int) -> str:
     return f"{count / 2**20:.2f} MiB" if count >= 2**20 else f"{count / 2**10:.1f} KiB"
 
 
-def summary(report: Mapping[str, Any]) -> str:
+def placement(report: Mapping[str, Any]) -> list[str]:
+    """What is on the target, what is not, and why."""
     placed = report["operators"] - len(report["cpu_layers"])
     parts = len(report["partitions"])
     lines = [
         f"{report['target']}: {placed} of {report['operators']} operators, in {parts} partition{'s' * (parts != 1)}"
     ]
+    by_advice: dict[str, list[str]] = {}
     for layer in report["cpu_layers"]:
         where = ", ".join(filter(None, (layer["op"], layer["source"])))
-        lines.append(f"  on the CPU  {layer['layer']} ({where}): {layer['reason']}")
+        line = f"  on the CPU  {layer['layer']} ({where}): {layer['reason']}"
+        by_advice.setdefault(layer.get("advice", ""), []).append(line)
+    for advice, layers in by_advice.items():
+        lines += [*layers, f"              {advice}"] if advice else layers
+    return lines
+
+
+def summary(report: Mapping[str, Any]) -> str:
+    lines = placement(report)
     if "cycles" in report:
         lines.append(f"  cycles      {report['cycles']:,} (Vela's estimate)")
         lines.append(f"  memory      {size(report['ram_bytes'])} RAM, {size(report['flash_bytes'])} flash")

@@ -1,8 +1,7 @@
-"""armpipe compile"""
+"""armpipe compile and armpipe check"""
 
-import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+import sys
+from contextlib import redirect_stdout
 from dataclasses import fields
 from functools import partial
 from pathlib import Path
@@ -10,15 +9,22 @@ from typing import Annotated, Any
 
 import typer
 
+from .. import targets
 from ..build import folder
-from ..build.summary import summary
+from ..build.summary import placement, summary
 from ..errors import ArmpipeError
 from ..options import STAGES, Options
-from ..progress import Progress
 from ..request import Request
-from .console import diagnostics, results
+from .console import AsJson, Quiet, print_json, progress, results, warn
 
-_LONG_SECONDS = 10.0
+Model = Annotated[Path, typer.Argument(help="A .pt2 file from torch.export.save.")]
+TargetName = Annotated[
+    str, typer.Option("--target", "-t", help="Such as ethos-u85-256; see list-targets.", autocompletion=targets.names)
+]
+Strict = Annotated[bool, typer.Option("--strict", help="Fail if a layer would stay on the CPU.")]
+Disabled = Annotated[list[str] | None, typer.Option("--disable-plugin", metavar="NAME", help="Leave a plugin out.")]
+
+_OF_RANDOM_DATA = ("calibrated on random data", "accuracy is poor")
 
 
 def _option(panel: str, text: str, *names: str, metavar: str | None = None) -> Any:
@@ -31,8 +37,8 @@ _accuracy, _speed, _board, _edges = (
 
 
 def compile_command(
-    model: Annotated[Path, typer.Argument(help="A .pt2 file from torch.export.save.")],
-    target: Annotated[str, typer.Option("--target", "-t", help="Such as ethos-u85-256; see list-targets.")],
+    model: Model,
+    target: TargetName,
     output: Annotated[Path, typer.Option("--output", "-o", help="The build folder. An earlier build is replaced.")],
     calibration: Annotated[Path | None, _accuracy("Sample inputs: an .npz or .npy file, or a folder of them.")] = None,
     random_calibration: Annotated[bool, _accuracy("Calibrate on noise.", "--random-calibration")] = False,
@@ -55,7 +61,10 @@ def compile_command(
     image_std: Annotated[str | None, _edges("Take uint8 pixels, over this deviation.", metavar="R,G,B")] = None,
     emit: Annotated[list[str] | None, _edges("Output formats.", metavar="c,tflite,pte")] = None,
     name: Annotated[str | None, _edges("What firmware calls the model. Default: the file's name.")] = None,
-    strict: Annotated[bool, typer.Option("--strict", help="Fail if a layer would stay on the CPU.")] = False,
+    strict: Strict = False,
+    disable_plugins: Disabled = None,
+    as_json: AsJson = False,
+    quiet: Quiet = False,
     dump: Annotated[list[str] | None, typer.Option(help=f"Print the graph after {', '.join(STAGES)}.")] = None,
 ) -> None:
     """Compile a model.
@@ -70,15 +79,50 @@ def compile_command(
     }
     request = Request.of(target, recipe, given, model.stem)
     folder.check_replaceable(output)
-    with _progress() as progress:
-        from ..pipeline import compile_model
+    with progress(quiet) as shown, redirect_stdout(sys.stderr if as_json else sys.stdout):
+        from ..delivery import deliver
 
-        build = compile_model(model, None, calibration, request, progress)
-    build = build.emit(request.recipe.options.emit, name=request.recipe.options.name)
+        build = deliver(model, None, calibration, request, shown)
     build.save(output)
-    for notice in build.report["notices"]:
-        diagnostics().print(f"warning: {notice}", style="yellow")
-    results().print(summary(build.report))
+    warn(build.report["notices"])
+    if as_json:
+        print_json(build.report)
+    elif not quiet:
+        results().print(f"{summary(build.report)}\n  report      {output / 'report.html'}")
+
+
+def check_command(
+    model: Model,
+    target: TargetName,
+    recipe: Annotated[Path | None, typer.Option(help="A TOML file of options and of settings by layer.")] = None,
+    quantize: Annotated[bool, typer.Option("--quantize", help="Quantise for a target that has floats too.")] = False,
+    strict: Strict = False,
+    disable_plugins: Disabled = None,
+    as_json: AsJson = False,
+    quiet: Quiet = False,
+) -> None:
+    """Say what will run on the target, what will not, and why. It needs no data and saves nothing.
+
+    Example: armpipe check model.pt2 --target ethos-u55-128
+    """
+    # Placement does not depend on the searches, and budgets cannot be judged without them.
+    quick = {"random_calibration": True, "effort": 0, "weight_loss_db": 0, "strict": False, "emit": (), "dump": ()}
+    quick |= dict.fromkeys(("min_sqnr", "ram", "flash"))
+    flags = {key: value for key, value in {"quantize": quantize, "disable_plugins": disable_plugins}.items() if value}
+    request = Request.of(target, recipe, quick | flags, model.stem)
+    with progress(quiet) as shown:
+        from ..delivery import deliver
+
+        report = deliver(model, None, None, request, shown).report
+    notices = [notice for notice in report["notices"] if not notice.startswith(_OF_RANDOM_DATA)]
+    warn(notices)
+    if as_json:
+        facts = {key: report[key] for key in ("target", "operators", "cpu_ops", "cpu_layers")}
+        print_json(facts | {"partitions": len(report["partitions"]), "notices": notices})
+    elif not quiet:
+        results().print("\n".join(placement(report)))
+    if strict and report["cpu_ops"]:
+        raise ArmpipeError(f"--strict: {', '.join(report['cpu_ops'])} would stay on the CPU")
 
 
 def _numbers(text: str | None) -> list[float] | None:
@@ -86,21 +130,3 @@ def _numbers(text: str | None) -> list[float] | None:
         return None if text is None else [float(word) for word in text.strip("[]() ").replace(",", " ").split()]
     except ValueError:
         raise ArmpipeError(f"expected numbers such as 0.485,0.456,0.406, not {text!r}") from None
-
-
-@contextmanager
-def _progress() -> Iterator[Progress]:
-    """A spinner on a terminal. In a log, a line for each stage once the work has grown long."""
-    console, began = diagnostics(), time.monotonic()
-    if console.is_terminal:
-        with console.status("starting") as status:
-            yield Progress(status.update)
-        return
-    shown: set[str] = set()
-
-    def show(doing: str) -> None:
-        if time.monotonic() - began > _LONG_SECONDS and doing not in shown:
-            shown.add(doing)
-            console.print(f"{doing} ...")
-
-    yield Progress(show)

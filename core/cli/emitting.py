@@ -9,13 +9,15 @@ from ..build import folder
 from ..build.result import Build
 from ..errors import ArmpipeError
 from ..firmware.formats import check_formats
-from .console import results
+from .console import AsJson, Quiet, print_json, results
 
 
 def emit_command(
     build: Annotated[Path, typer.Argument(help="A build folder, which gets the files.")],
     formats: Annotated[list[str], typer.Option("--format", "-f", help="Such as c, tflite or pte; or several: c,pte.")],
     name: Annotated[str | None, typer.Option(help="What firmware calls the model, if not as before.")] = None,
+    as_json: AsJson = False,
+    quiet: Quiet = False,
 ) -> None:
     """Add the files that firmware links to a finished build.
 
@@ -27,6 +29,8 @@ def emit_command(
     with folder.locked(build):
         emitted = Build.load(build).emit(list(chosen), name=name)
         emitted.save(build)
-    for key in chosen:
-        for file in emitted.report["emitted"][key]:
-            results().print(str(build / file))
+    paths = [str(build / file) for key in chosen for file in emitted.report["emitted"][key]]
+    if as_json:
+        print_json(paths)
+    elif not quiet:
+        results().print("\n".join(paths))

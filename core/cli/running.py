@@ -9,12 +9,15 @@ import typer
 from ..build.result import Build
 from ..errors import ArmpipeError
 from ..frontend.samples import npz_bytes
+from .console import AsJson, Quiet, print_json, results
 
 
 def run_command(
     build: Annotated[Path, typer.Argument(help="A build folder.")],
     inputs: Annotated[Path, typer.Option(help="Samples, in any form that --calibration takes.")],
     output: Annotated[Path, typer.Option("--output", "-o", help="The .npz file for the outputs.")],
+    as_json: AsJson = False,
+    quiet: Quiet = False,
 ) -> None:
     """Run a build on Arm's reference model, with the float model's own types and shapes.
 
@@ -22,12 +25,17 @@ def run_command(
     """
     loaded = Build.load(build)
     names = [port["model_name"] for port in loaded.report["outputs"]]
-    content = npz_bytes(dict(zip(names, loaded.run(inputs), strict=True)))
+    arrays = dict(zip(names, loaded.run(inputs), strict=True))
     partial = output.with_name(f".{output.name}.{os.getpid()}")
     try:
-        partial.write_bytes(content)
+        partial.write_bytes(npz_bytes(arrays))
         partial.replace(output)
     except OSError as error:
         raise ArmpipeError(f"cannot write {output}: {error.strerror}") from None
     finally:
         partial.unlink(missing_ok=True)
+    written = [{"name": name, "dtype": str(array.dtype), "shape": list(array.shape)} for name, array in arrays.items()]
+    if as_json:
+        print_json(written)
+    elif not quiet:
+        results().print(f"{output}: {', '.join('{name} {dtype}{shape}'.format_map(entry) for entry in written)}")

@@ -1,0 +1,1 @@
+"""What plugin authors use: a package to start from, and checks of what they make of it."""

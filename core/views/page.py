@@ -1,0 +1,53 @@
+"""report.html. It holds no timing, so that builds repeat byte for byte."""
+
+from collections.abc import Mapping
+from functools import cache
+from typing import Any
+
+import jinja2
+
+from .. import targets
+from ..build.ports import Port
+from ..build.summary import size
+from . import costs
+
+FILE = "report.html"
+_OPENING_ROWS = 40  # The page opens at the deepest level that has no more.
+_NOISIEST = 10
+
+
+@cache
+def _template() -> jinja2.Template:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("armpipe", "views"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {
+        "size": size,
+        "grouped": "{:,}".format,
+        "percent": "{:.1%}".format,
+        "nbytes": lambda port: Port.from_json(port).nbytes,
+    }
+    return environment.get_template("page.html.jinja")
+
+
+def page(report: Mapping[str, Any]) -> bytes:
+    modules = [costs.by_module(report, depth) for depth in range(1, costs.deepest(report) + 1)]
+    levels = [*modules, costs.by_call(report)]
+    rows: dict[costs.Cost, list[int]] = {}  # A row that is the same at several levels is written once.
+    for level, level_costs in enumerate(levels):
+        for cost in level_costs:
+            rows.setdefault(cost, []).append(level)
+    noisy = [cost for cost in modules[-1] if cost.noise_share]
+    text = _template().render(
+        report=report,
+        macs_per_cycle=targets.parse(report["target"]).macs,
+        rows=sorted(rows.items(), key=lambda row: (-row[0].cycles, -row[0].noise_share)),
+        longest=[max((max(cost.cycles, cost.limit_cycles) for cost in level), default=0) for level in levels],
+        opening=max((index for index, level in enumerate(modules) if len(level) <= _OPENING_ROWS), default=0),
+        noisiest=sorted(noisy, key=lambda cost: -cost.noise_share)[:_NOISIEST],
+    )
+    return text.encode(errors="replace")
