@@ -4,14 +4,37 @@ from dataclasses import replace
 
 from ..ir.dtypes import DType
 from ..ir.graph import Graph, Node, Shape
+from ..optimise.movement import RESHAPE, moves_nothing
 from ..tosa.operators import Kind, kind_of
-
-RESHAPE = "tosa.RESHAPE"
 
 
 def fusable(graph: Graph) -> Graph:
     """No rewrite may follow, as it would undo this."""
-    return _read_in_one_rank(_with_own_widening(graph))
+    return _read_in_one_rank(_with_own_widening(graph.map(_without_identity).map(_with_last_swap_apart)))
+
+
+def _without_identity(node: Node, operands: tuple[Node, ...]) -> Node | None:
+    """A rewrite puts one between steps that are not to be merged again."""
+    return operands[0] if node.op == "tosa.IDENTITY" else None
+
+
+def _with_last_swap_apart(node: Node, operands: tuple[Node, ...]) -> Node | None:
+    """Vela transposes a product's second operand. It cancels that against a plain swap, but no other transpose."""
+    if node.op != "tosa.MATMUL":
+        return None
+    x, y = operands
+    moved = y.inputs[0] if y.op == RESHAPE else y
+    if moved.op != "tosa.TRANSPOSE" or moved.rank < 3 or moved.shape[-2:] != y.shape[-2:]:
+        return None
+    *leading, rows, columns = moved.attrs["perms"]
+    if rows != moved.rank - 1:
+        return None
+    source = moved.inputs[0]
+    if not moves_nothing(source.shape, (*leading, columns, rows)):
+        shape = (*moved.shape[:-2], y.shape[2], y.shape[1])
+        source = replace(moved, shape=shape, attrs={"perms": (*leading, columns, rows)})
+    keys = _reshaped(source, (y.shape[0], y.shape[2], y.shape[1]))
+    return replace(node, inputs=(x, replace(moved, inputs=(keys,), shape=y.shape, attrs={"perms": (0, 2, 1)})))
 
 
 def _with_own_widening(graph: Graph) -> Graph:

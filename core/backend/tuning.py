@@ -5,7 +5,7 @@ The search is greedy. Its length depends on the graph's size and never on the cl
 
 import math
 from collections import Counter
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -26,7 +26,9 @@ from .vela import CacheOverflow, Stream, VelaError, compile_tosa
 
 Flags = tuple[str, ...]
 
-_CACHE = "--arena-cache-size"
+_CACHE, _UNBUFFERED, _SMALLEST = "--arena-cache-size", "--disable-buffering", "--optimise=Size"
+_RARELY_BETTER = [f"--disable-{feature}" for feature in ("fwd", "cascading", "chaining", "ifm-reuse")]
+_LARGE_WEIGHTS, _LARGE_NODES = 5e6, 4000
 _SMALLEST_GAIN = 0.002
 # How much memory weighs against cycles. For speed, twice the memory must save 3% of the cycles.
 _RAM_EXPONENT = {"speed": 0.04, "size": 20.0}
@@ -47,34 +49,43 @@ class Tuner:
         self._tried_forms: set[Hashable] = set()
 
     def tune(self, graph: Graph) -> Artefact:
-        best = self._first(first_form(graph, self.editor))
-        # A rough count of the seconds that Vela takes. A large model gets the likelier trials only.
-        is_large = best.stream.flash_bytes / 4e6 + len(best.stream.operations) / 1500 > 1.5
-        thoroughness = 0 if not self.options.effort else self.options.effort + (not is_large)
-        if thoroughness:
-            for variants in variant_groups(self.editor):
-                best = self._best_form(best, variants, mix=thoroughness > 1)
-        for choices in self._schedules(best.stream, thoroughness):
-            best = self._cheapest(best, self._run([(best.graph, best.artefact, _with(best, flag)) for flag in choices]))
+        effort, nodes = self.options.effort, graph.nodes()
+        weights = sum(node.size for node in nodes if node.is_constant)
+        # Vela takes seconds on a large model, most of them to plan the buffering of weights. So its forms are
+        # compared without that, and it gets the likelier schedules only.
+        is_large = effort == 1 and weights / _LARGE_WEIGHTS + len(nodes) / _LARGE_NODES > 1
+        best = self._first(first_form(graph, self.editor), (_UNBUFFERED,) if is_large else ())
+        for variants in variant_groups(self.editor) if effort else ():
+            best = self._best_form(best, variants, mix=not is_large)
+        if is_large:
+            best = self._best_schedule(best, [(), *((size,) for size in self._sizes(best.stream, (26, 20)))])
+        elif effort:
+            sizes = self._sizes(best.stream, range(30, 13, -2 if effort == 1 else -1))
+            best = self._best_flag(best, sizes if self.board.cache_bytes or effort > 1 else sizes[1::3])
+            best = self._best_flag(best, [_UNBUFFERED, _SMALLEST])
+        is_tight = best.stream.ram_bytes > self.ram or self.options.optimise == "size"
+        if is_tight:
+            budget = [f"{_CACHE}={int(self.ram)}"] if self.ram < math.inf and not self.board.cache_bytes else []
+            best = self._best_flag(best, [*budget, *self._sizes(best.stream, (24, 16, 8)), _SMALLEST, _UNBUFFERED])
+        if effort > 1 or self._cost(best)[0]:
+            for flag in _RARELY_BETTER:
+                best = self._best_flag(best, [flag])
         require_fit(best.graph, best.stream, self.ram, self.flash)
         return best.artefact.with_stream(best.stream)
 
-    def _schedules(self, stream: Stream, thoroughness: int) -> Iterator[list[str]]:
-        """Groups of Vela's flags, of which at most one each is kept."""
-        cache = min(self.board.cache_bytes, stream.ram_bytes)
-        is_tight = stream.ram_bytes > self.ram or self.options.optimise == "size"
-        if thoroughness or is_tight:
-            # Vela plans greedily for the memory that it is told of, and often does better with less.
-            shares = [*range(30, 13, {2: -2, 3: -1}.get(thoroughness, -4))]
-            shares = [*shares, 10, 6] if is_tight else shares if cache else shares[1::2]
-            sizes = [(cache or stream.ram_bytes) * share // 32 for share in shares]
-            sizes += [int(self.ram)] if stream.ram_bytes > self.ram and not cache else []
-            yield [f"{_CACHE}={size}" for size in sizes if size < (stream.cache_bytes if cache else math.inf)]
-        if thoroughness > 1 or is_tight:
-            yield ["--disable-buffering", "--optimise=Size"]
-        if thoroughness > 2 or is_tight or stream.flash_bytes > self.flash:
-            yield from ([f"--disable-{feature}"] for feature in ("fwd", "cascading", "chaining", "ifm-reuse"))
-            yield ["--tensor-allocator=Greedy"]
+    def _sizes(self, stream: Stream, shares: Iterable[int]) -> list[str]:
+        """Vela plans greedily for the SRAM that it is told of, and often does better with less. Shares are of 32."""
+        used = stream.cache_bytes if self.board.cache_bytes else stream.ram_bytes
+        return [f"{_CACHE}={used * share // 32}" for share in shares]
+
+    def _best_flag(self, base: Trial, flags: Sequence[str]) -> Trial:
+        """The best of adding one of the flags, or none."""
+        schedules = [{each.partition("=")[0]: each for each in (*base.stream.flags, flag)} for flag in flags]
+        return self._best_schedule(base, [tuple(schedule.values()) for schedule in schedules])
+
+    def _best_schedule(self, base: Trial, schedules: Sequence[Flags]) -> Trial:
+        jobs = [(base.graph, base.artefact, flags) for flags in schedules if flags != base.stream.flags]
+        return self._cheapest(base, self._run(jobs))
 
     def _best_form(self, base: Trial, variants: Sequence[Variant], mix: bool) -> Trial:
         trials = self._forms([variant(base.graph, everywhere) for variant in variants], base)
@@ -104,11 +115,11 @@ class Tuner:
         self._tried_forms.add(_outline(graph))
         return emit(fusable(check(graph, self.editor)), self.ports, self.editor.target)
 
-    def _first(self, graph: Graph) -> Trial:
+    def _first(self, graph: Graph, flags: Flags) -> Trial:
         artefact = self._emit(graph)
         with self.progress.stage("scheduling with Vela", lowering=False):
             try:
-                return Trial(graph, artefact, self._fitted(artefact, ()))
+                return Trial(graph, artefact, self._fitted(artefact, flags))
             except VelaError as error:
                 if reasons := blame(artefact.graph, self.editor.target, self.board):
                     raise Rejected(reasons) from error
@@ -148,10 +159,6 @@ class Tuner:
             except CacheOverflow:
                 continue
         return compile_tosa(artefact.tosa, self.board, last)
-
-
-def _with(trial: Trial, flag: str) -> Flags:
-    return tuple({each.partition("=")[0]: each for each in (*trial.stream.flags, flag)}.values())
 
 
 def _outline(graph: Graph) -> Hashable:

@@ -4,7 +4,8 @@ Convolutions want channels last and their visitors transpose to get it. Most ope
 order. Each connected region of such operators takes the one order that leaves the least to transpose at its edge.
 """
 
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -40,33 +41,49 @@ def _in_any_order(node: Node) -> bool:
     return node.rank > 1 and (kind_of(node) in (Kind.ELEMENTWISE, Kind.REDUCTION) or node.op in _ALSO_IN_ANY_ORDER)
 
 
-def _best_order(region: list[Node], users: dict[Node, list[Node]], outputs: set[Node]) -> Shape:
+class _Edge(NamedTuple):
+    """A tensor that enters or leaves a region."""
+
+    tensor: Node
+    order: Shape  # In which the far side has or wants it.
+    is_layer: bool  # Whether the far side is a convolution or a pool, which can take no other order.
+
+
+def _edges(region: list[Node], users: dict[Node, list[Node]], outputs: set[Node]) -> Iterator[_Edge]:
+    """A reshape next to a transpose gives no edge, since that transpose takes in another for free."""
     inside, identity = set(region), tuple(range(region[0].rank))
-    edges: list[tuple[Node, Shape]] = []  # A tensor, and the order that the far side has or wants it in.
     for node in dict.fromkeys(x for member in region for x in member.inputs if x not in inside and not x.is_constant):
         if node.op == TRANSPOSE:
-            edges.append((node, tuple(map(int, np.argsort(node.attrs["perms"])))))
-        elif not (node.op == RESHAPE and node.inputs[0].op == TRANSPOSE):  # That one takes in another for free.
-            edges.append((node, identity))
+            yield _Edge(node, tuple(map(int, np.argsort(node.attrs["perms"]))), _is_layer(node.inputs[0]))
+        elif not (node.op == RESHAPE and node.inputs[0].op == TRANSPOSE):
+            yield _Edge(node, identity, _is_layer(node))
     for node in region:
-        wanted = {identity} if node in outputs else set()
+        wanted = {identity: False} if node in outputs else {}
         for user in users[node]:
             if user.op == TRANSPOSE:
-                wanted.add(user.attrs["perms"])
+                wanted[user.attrs["perms"]] = any(map(_is_layer, users[user]))
             elif user not in inside and not (user.op == RESHAPE and {u.op for u in users[user]} == {TRANSPOSE}):
-                wanted.add(identity)
-        edges += [(node, order) for order in sorted(wanted)]
+                wanted[identity] = wanted.get(identity, False) or _is_layer(user)
+        yield from (_Edge(node, order, is_layer) for order, is_layer in wanted.items())
+
+
+def _is_layer(node: Node) -> bool:
+    return kind_of(node) is Kind.CONVOLUTION or node.op in ("tosa.AVG_POOL2D", "tosa.MAX_POOL2D", "tosa.RESIZE")
+
+
+def _best_order(region: list[Node], users: dict[Node, list[Node]], outputs: set[Node]) -> Shape:
+    edges, identity = list(_edges(region, users, outputs)), tuple(range(region[0].rank))
 
     def cost(order: Shape) -> tuple[int, int, bool]:
         moved = sum(
-            node.size
-            for node, other in edges
-            if not moves_nothing(tuple(node.shape[axis] for axis in order), [order.index(axis) for axis in other])
+            tensor.size
+            for tensor, other, _ in edges
+            if not moves_nothing(tuple(tensor.shape[axis] for axis in order), [order.index(axis) for axis in other])
         )
-        # Among equals, keep the layers' own order: then their neighbours can still fold into them.
-        return moved, sum(other != order for _, other in edges if other != identity), order != identity
+        # Among equals, agree with the layers: then the transpose is left where another region may cancel it.
+        return moved, sum(edge.order != order for edge in edges if edge.is_layer), order != identity
 
-    return min(sorted({identity, *(order for _, order in edges)}), key=cost)
+    return min(sorted({identity, *(edge.order for edge in edges)}), key=cost)
 
 
 def _reordered(attrs: dict[str, Any], order: Shape) -> dict[str, Any]:

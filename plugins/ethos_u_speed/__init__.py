@@ -4,6 +4,7 @@ An NPU works on 16 channels at a time, so a tensor with few, such as an image, l
 rewrites view several neighbouring pixels as one pixel with more channels, which moves no data.
 """
 
+import math
 from functools import partial
 
 import numpy as np
@@ -11,6 +12,8 @@ import numpy as np
 from armpipe import api
 
 BRICK = 16
+LONGEST_AXIS = 1 << 16
+MOST_SHUFFLED = 256  # Channels. The weights grow with their square.
 
 
 def convolve_to_interleave(b: api.Builder, node: api.Node) -> api.Node | None:
@@ -21,12 +24,10 @@ def convolve_to_interleave(b: api.Builder, node: api.Node) -> api.Node | None:
         return None
     planes = x.shape[min(order)]
     run = next((run for run in range(BRICK, 3, -1) if x.size // planes % run == 0), None)
-    if planes > BRICK // 2 or not run or x.size // planes // run > 1 << 16:
+    if planes > BRICK // 2 or not run or x.size // planes // run > LONGEST_AXIS:
         return None
     picks = np.eye(run * planes).reshape(run * planes, 1, run, planes).transpose(0, 3, 1, 2)
-    weight, bias = b.const(picks, x.dtype), b.const(np.zeros(run * planes), api.DType.INT32)
-    pixels = b.conv(b.reshape(x, (1, planes, -1, run)), weight, bias)
-    return b.reshape(b.rescale(pixels, x.dtype), node.shape)
+    return b.reshape(picking(b, b.reshape(x, (1, planes, -1, run)), picks), node.shape)
 
 
 def fold_width(b: api.Builder, rescale: api.Node, *, outputs: int) -> api.Node | None:
@@ -68,6 +69,69 @@ def fold_width(b: api.Builder, rescale: api.Node, *, outputs: int) -> api.Node |
     return b.reshape(result, rescale.shape)
 
 
+def cover_trimmed_edge(b: api.Builder, conv: api.Node) -> api.Node | None:
+    """conv(x without its last rows) -> conv'(x), with zeros ending the kernel
+
+    TOSA's windows must fit exactly, hence the slice. Reading through one keeps x out of the NPU's fast format.
+    """
+    trimmed, weight, bias = conv.inputs
+    if trimmed.op != "tosa.SLICE" or any(trimmed.attrs["start"]) or conv.attrs["dilation"] != (1, 1):
+        return None
+    (x,) = trimmed.inputs
+    batch, down, across, channels = np.subtract(x.shape, trimmed.shape)
+    (_, bottom, _, right), stride = conv.attrs["pad"], conv.attrs["stride"]
+    if batch or channels or (down and bottom) or (across and right) or down >= stride[0] or across >= stride[1]:
+        return None
+    kernel = np.pad(weight.value, [(0, 0), (0, down), (0, across), (0, 0)])
+    return b.like(conv, x, b.const(kernel, weight.dtype), bias)
+
+
+def convolve_to_shuffle(b: api.Builder, node: api.Node) -> api.Node | None:
+    """transpose(x within its last few axes) -> a 1x1 convolution whose weights only pick"""
+    (x,), perms = node.inputs, node.attrs["perms"]
+    first = next((axis for axis in range(x.rank) if perms[axis] != axis), 0)
+    channels = int(np.prod(x.shape[first:]))
+    if x.dtype is not api.DType.INT8 or channels > MOST_SHUFFLED or not 1 < x.size // channels <= LONGEST_AXIS:
+        return None
+    order = np.arange(channels).reshape(x.shape[first:]).transpose(np.subtract(perms[first:], first)).ravel()
+    return b.reshape(picking(b, b.reshape(x, (1, 1, -1, channels)), np.eye(channels)[order, None, None]), node.shape)
+
+
+def transpose_in_steps(b: api.Builder, node: api.Node) -> api.Node | None:
+    """transpose(x) -> swaps of two blocks of axes. Each is one operation, where Vela may loop over an axis."""
+    (x,), perms = node.inputs, node.attrs["perms"]
+    wanted = [axis for axis in perms if x.shape[axis] > 1]
+    order, steps = sorted(wanted), []
+
+    def size(axes: list[int]) -> int:
+        return math.prod(x.shape[axis] for axis in axes)
+
+    for placed in reversed(range(len(wanted))):  # Rotate the axes before those in place, until one more is.
+        cut = order.index(wanted[placed]) + 1
+        if cut <= placed:
+            steps.append((size(order[:cut]), size(order[cut : placed + 1]), size(order[placed + 1 :])))
+            order[: placed + 1] = order[cut : placed + 1] + order[:cut]
+    if len(wanted) < 4 or len(steps) < 2 or np.max(steps) > LONGEST_AXIS:
+        return None
+    moved = x
+    for step in steps:
+        moved = b.op("IDENTITY", b.transpose(b.reshape(moved, step), (1, 0, 2)))
+    return b.reshape(moved, node.shape)
+
+
+def picking(b: api.Builder, x: api.Node, picks: api.Array) -> api.Node:
+    """A convolution with weights of 0 and 1, which keeps the codes."""
+    return b.rescale(b.conv(x, b.const(picks, x.dtype), b.const(np.zeros(len(picks)), api.DType.INT32)), x.dtype)
+
+
+def slice_after_transpose(b: api.Builder, node: api.Node) -> api.Node | None:
+    """transpose(most of x) -> most of transpose(x). A transpose cannot read a slice without a copy; others can."""
+    (part,), perms = node.inputs, node.attrs["perms"]
+    if part.op != "tosa.SLICE" or part.size < 0.8 * part.inputs[0].size or not b.used_once(part):
+        return None
+    return b.crop(b.like(node, part.inputs[0]), np.take(part.attrs["start"], perms), node.shape)
+
+
 def slice_channels(b: api.Builder, node: api.Node) -> api.Node | None:
     """x[..., i, :] -> a slice of the last two axes as one, which its reader can take without a copy"""
     (x,), index = node.inputs, (0, *node.attrs["start"])[-2]
@@ -90,6 +154,10 @@ def armpipe_rewrites() -> list[api.Rewrite]:
     option = partial(api.Rewrite, targets=(api.ETHOS_U,), final=True, optional=True)
     return [
         option("tosa.TRANSPOSE", convolve_to_interleave),
+        option("tosa.TRANSPOSE", convolve_to_shuffle),
+        api.Rewrite("tosa.TRANSPOSE", slice_after_transpose, targets=(api.ETHOS_U,), final=True),
+        option("tosa.TRANSPOSE", transpose_in_steps),
+        option("tosa.CONV2D", cover_trimmed_edge),
         option("tosa.RESCALE", rescale_as_product),
         api.Rewrite("tosa.SLICE", slice_channels, targets=(api.ETHOS_U,), final=True),
         *(option("tosa.RESCALE", partial(fold_width, outputs=outputs)) for outputs in (1, 2, 4)),
