@@ -15,17 +15,17 @@ def operators(registry: Registry, target: Target | None = None) -> list[dict[str
     """One entry for each PyTorch operator, with its types and limits on one target or on the usual ones."""
     entries: dict[str, dict[str, Any]] = {}
     for chosen in [target] if target else map(targets.parse, _USUAL_TARGETS):
-        checks = registry.of_kind(SupportCheck, chosen)
         for record in (*registry.of_kind(Visitor, chosen), *registry.of_kind(Rewrite, chosen)):
             for op in (op for op in record.ops if not op.startswith("tosa.")):
                 owner = registry.owner(record)
                 entry = entries.setdefault(packet(op), {"op": packet(op), "plugin": owner, "targets": {}})
                 if isinstance(record, Visitor) and record.overrides:
                     entry["plugin"] = owner
-                support = entry["targets"].setdefault(chosen.name, {"types": [], "limits": []})
-                if isinstance(record, Visitor):
+                if chosen.name not in entry["targets"]:
+                    entry["targets"][chosen.name] = {"types": [], "limits": registry.limits(packet(op), chosen)}
+                support = entry["targets"][chosen.name]
+                if isinstance(record, Visitor) and record is registry.visitor(op, chosen):
                     support["types"] = list(dict.fromkeys([*support["types"], *_types(record, chosen)]))
-                support["limits"] = [check.limit for check in checks if packet(op) in map(packet, check.ops)]
     return [entries[op] for op in sorted(entries)]
 
 

@@ -115,6 +115,11 @@ class Registry:
             records = [record for record in records if self.owner(record) not in overridden]
         return [record for record in records if isinstance(record, kind)]
 
+    def limits(self, op: str, target: Target) -> list[str]:
+        """The stated limits of an operator, in any of its overloads."""
+        names = [name for name in self._by_op if name == op or name.startswith(f"{op}.")]
+        return list(dict.fromkeys(check.limit for name in names for check in self.find(SupportCheck, name, target)))
+
     def visitor(self, op: str, target: Target) -> Visitor | None:
         return next(iter(self._claims(op, target)), None)
 

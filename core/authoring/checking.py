@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -29,6 +30,7 @@ from . import examples as sources
 from .examples import Example
 
 OK, DECLINED, FAILED = "ok", "declined", "failed"
+_ELSEWHERE = "declined elsewhere"
 TARGETS = (
     *("ethos-u55-128", "ethos-u65-256", "ethos-u85-256"),
     *("TOSA-1.0+INT", "TOSA-1.0+FP", "TOSA-0.80+BI", "TOSA-0.80+MI"),
@@ -87,15 +89,16 @@ def _outcomes(trial: "Trial", records: Sequence[Record], requests: Sequence[Requ
         ops = ", ".join(sorted({node.origin.op for node in trial.program.graph.nodes()} - {""})) or "no operator"
         yield Outcome(repr(example), "any target", FAILED, f"it uses {ops}, which the plugin does not claim")
     near: dict[str, Trial] = {}
-    for request in claimed:
+    attempts = [trial.attempt(request) for request in claimed]
+    works_somewhere = any(status == OK for status, _ in attempts)
+    for request, (status, detail) in zip(claimed, attempts, strict=True):
         target = request.target
-        status, detail = trial.attempt(request)
         must_decline = example.declined if isinstance(example.declined, bool) else _is_among(target, example.declined)
         if status == OK and must_decline:
             status, detail = FAILED, "it was to be declined, but no support check refuses it"
-        elif status == DECLINED and not must_decline:
+        elif not must_decline and (status == DECLINED or (status == _ELSEWHERE and not works_somewhere)):
             status, detail = FAILED, f"it is declined: {detail}. If that is meant, give the example declined=..."
-        yield Outcome(repr(example), target.name, status, detail)
+        yield _outcome(repr(example), target, status, detail)
         # The other targets lower as one of these does.
         if (
             vary
@@ -107,7 +110,11 @@ def _outcomes(trial: "Trial", records: Sequence[Record], requests: Sequence[Requ
                 call = repr(neighbour)
                 with suppress(_Unusable):
                     near[call] = near.get(call) or Trial(neighbour)
-                    yield Outcome(call, target.name, *near[call].attempt(request))
+                    yield _outcome(call, target, *near[call].attempt(request))
+
+
+def _outcome(call: str, target: Target, status: str, detail: str) -> Outcome:
+    return Outcome(call, target.name, DECLINED if status == _ELSEWHERE else status, detail)
 
 
 def _is_among(target: Target, names: tuple[str, ...]) -> bool:
@@ -116,6 +123,18 @@ def _is_among(target: Target, names: tuple[str, ...]) -> bool:
 
 class _Unusable(ArmpipeError):
     """PyTorch cannot run or export a call."""
+
+
+class _DeclinedElsewhere(Declined):
+    """The limit is that of an operator that the plugin calls, so it is not the plugin's to state."""
+
+
+class _Lowering(Lowering):
+    def call(self, op: str, /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return super().call(op, *args, **kwargs)
+        except Declined as reason:
+            raise _DeclinedElsewhere(f"it calls {op}: {reason}") from reason
 
 
 class Trial:
@@ -149,6 +168,8 @@ class Trial:
             self._lower(request)
             build = compile_model(self.exported, None, self.inputs, request, Progress())
             if refused := build.report["cpu_layers"]:
+                if request.target.family == targets.TOSA_0_80:  # It lacks a few operators, which no plugin need state.
+                    return _ELSEWHERE, refused[0]["reason"]
                 return FAILED, f"{too_much}: {refused[0]['reason']}"
             if request.target.family != targets.TOSA_0_80:
                 (partition,) = build.report["partitions"]
@@ -159,13 +180,13 @@ class Trial:
         except TosaError as error:
             return FAILED, f"{too_much}: {error}"
         except Declined as reason:
-            return DECLINED, str(reason)
+            return _ELSEWHERE if isinstance(reason, _DeclinedElsewhere) else DECLINED, str(reason)
         except ArmpipeError as error:
             return FAILED, str(error)
 
     def _lower(self, request: Request) -> None:
         """Raises what a compile would catch and report."""
-        lowering, graph = Lowering(request.target, request.plugins), self.program.graph
+        lowering, graph = _Lowering(request.target, request.plugins), self.program.graph
         values = {x: Node(INPUT, (), x.shape, lowering.b.held_as(x.dtype), origin=x.origin) for x in graph.inputs}
         for node in graph.nodes():
             lowering.enter(node.origin)

@@ -114,7 +114,10 @@ def neighbours(example: Example, types: Iterable[DType]) -> list[Example]:
 
     leaves = tree_leaves(arguments)
     changed = [cast(torch_type(dtype)) for dtype in types]
-    changed += [with_tensors(lambda x: torch.stack([x, x])), with_tensors(lambda x: x[0] if x.dim() > 1 else x)]
+    changed += [
+        with_tensors(lambda x: torch.stack([x, x])),
+        with_tensors(lambda x: x.flatten(0, 1) if x.dim() > 1 else x),
+    ]
     changed += [with_leaf(index, other) for index, leaf in enumerate(leaves) for other in _near(leaf)]
     found = {}
     for args, kwargs in changed:

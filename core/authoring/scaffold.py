@@ -64,13 +64,13 @@ def _check_name(name: str, module: str) -> None:
 
 
 def _spelled(op: str) -> str:
-    """ "erfinv", "torch.erfinv", "aten::erfinv" and "torch.ops.aten.erfinv" are all "aten.erfinv"."""
+    """ "lgamma", "torch.lgamma", "aten::lgamma" and "torch.ops.aten.lgamma" are all "aten.lgamma"."""
     name = re.sub(r"^(torch\.nn\.functional|torch|F)\.", "", op.strip().removeprefix("torch.ops.")).replace("::", ".")
     name = name if "." in name else f"aten.{name}"
     if not re.fullmatch(rf"{_WORD}(\.{_WORD}){{1,2}}", name) or any(map(keyword.iskeyword, name.split("."))):
-        raise ArmpipeError(f"{op!r} is no operator's name; give one such as aten.erfinv or mylib.warp")
+        raise ArmpipeError(f"{op!r} is no operator's name; give one such as aten.lgamma or mylib.warp")
     if name.startswith("tosa."):
-        raise ArmpipeError(f"{op} is TOSA; name the PyTorch operator, such as aten.erfinv, and add a Rewrite for TOSA")
+        raise ArmpipeError(f"{op} is TOSA; name the PyTorch operator, such as aten.lgamma, and add a Rewrite for TOSA")
     return name
 
 
@@ -125,7 +125,7 @@ def _known(op: str, imports: str) -> dict[str, Any]:
         target: trial.attempt(Request.of(target, None, {"effort": 0}, "model"))[0] if trial else checking.OK
         for target in checking.TARGETS
     }
-    declined = [target for target, status in statuses.items() if status == checking.DECLINED]
+    declined = [target for target, status in statuses.items() if status not in (checking.OK, checking.FAILED)]
     sound = [target for target, status in statuses.items() if status != checking.FAILED]
     return facts | {
         "start": "override",

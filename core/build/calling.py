@@ -36,6 +36,8 @@ def bound(report: Mapping[str, Any], args: Sequence[Any], kwargs: Mapping[str, A
 def returned(report: Mapping[str, Any], outputs: Sequence[Array], as_tensors: bool) -> Any:
     """One output as it is, several as a tuple, and named ones as a dict."""
     results = {}
+    # An output that shares its name with an input or a buffer has a suffix in the report.
+    renamed = {f"{port['model_name']}_out": port["model_name"] for port in (*report["inputs"], *report["state"])}
     for port, values in zip(report["outputs"], outputs, strict=True):
         dtype = DType(port["model_dtype"])
         result: Any = np.array(values, samples.stored_as(dtype))
@@ -43,7 +45,7 @@ def returned(report: Mapping[str, Any], outputs: Sequence[Array], as_tensors: bo
             import torch
 
             result = torch.from_numpy(result).to(getattr(torch, str(dtype)))
-        results[port["model_name"]] = result
+        results[renamed.get(port["model_name"], port["model_name"])] = result
     if list(results) == ["output"]:
         return results["output"]
     return tuple(results.values()) if list(results) == [f"output_{i}" for i in range(len(results))] else results

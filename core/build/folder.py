@@ -14,7 +14,9 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import ArmpipeError
+from ..views.costs import by_module
 from .ports import Port
+from .summary import summary
 
 FORMAT = 1
 REPORT = "report.json"
@@ -64,7 +66,10 @@ def read(folder: Path) -> tuple[dict[str, Any], dict[str, bytes]]:
 
 
 def _check_references(report: Mapping[str, Any], files: Mapping[str, bytes]) -> None:
-    """Look up what `run` and `emit` will."""
+    """Look up what `run`, `emit` and `explain` will."""
+    if "layers" in report:
+        summary(report)
+        by_module(report)
     partitions = [report["partitions"][step["partition"]] for step in report["steps"] if "op" not in step]
     for part in (report, *partitions):
         for entry in (*part["inputs"], *part["outputs"], *part.get("state", ())):

@@ -44,7 +44,7 @@ def plugins_command(as_json: AsJson = False) -> None:
 
 def new_plugin_command(
     name: Annotated[Path, typer.Argument(help="The new folder. Its name is the plugin's and the package's.")],
-    op: Annotated[str, typer.Option(help="Such as aten.erfinv, or mylib.warp for a custom operator.")],
+    op: Annotated[str, typer.Option(help="Such as aten.lgamma, or mylib.warp for a custom operator.")],
     imports: Annotated[str, typer.Option(metavar="MODULE", help="The module that defines a custom operator.")] = "",
     as_json: AsJson = False,
     quiet: Quiet = False,

@@ -1,30 +1,30 @@
 """The commands that say what armpipe can do."""
 
-import json
 from typing import Annotated
 
 import typer
 from rich.table import Table
 
 from .. import catalogue, registry, targets
-from .console import diagnostics, results
+from .console import AsJson, print_json, results, warn
 
 
 def list_ops(
-    target: Annotated[str | None, typer.Option("--target", "-t", help="Show this target alone.")] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    target: Annotated[
+        str | None, typer.Option("--target", "-t", help="Show this target alone.", autocompletion=targets.names)
+    ] = None,
+    as_json: AsJson = False,
 ) -> None:
     """List the operators, with their plugins, types and limits.
 
     Example: armpipe list-ops --target ethos-u55-128
     """
     plugins = registry.installed()
-    for name, cause in plugins.broken.items():
-        diagnostics().print(f"warning: the plugin {name} is broken and was left out: {cause}", style="yellow")
+    warn(f"the plugin {name} is broken and was left out: {cause}" for name, cause in plugins.broken.items())
     chosen = targets.parse(target) if target else None
     entries = catalogue.operators(plugins, chosen)
     if as_json:
-        print(json.dumps(entries, indent=1))
+        print_json(entries)
         return
     lines = []
     for entry in entries:
@@ -40,13 +40,13 @@ def list_ops(
     results().print("\n".join(lines))
 
 
-def list_targets(as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False) -> None:
+def list_targets(as_json: AsJson = False) -> None:
     """List the targets: the NPUs with their MAC counts, the TOSA profiles, and VGF.
 
     Example: armpipe list-targets
     """
     if as_json:
-        print(json.dumps([targets.describe(name) for name in targets.names()], indent=1))
+        print_json([targets.describe(name) for name in targets.names()])
         return
     table = Table("target", "MACs", "quantises", "output", box=None, pad_edge=False)
     for entry in map(targets.describe, targets.names()):

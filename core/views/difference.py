@@ -23,10 +23,15 @@ def difference(a: Build, b: Build, depth: int | None = None) -> dict[str, dict[s
 
 def _facts(build: Build, depth: int | None) -> dict[str, dict[str, Any]]:
     report = build.report
-    totals = {key: report[key] for key in ("target", "cycles", "ram_bytes", "flash_bytes") if key in report}
+    totals: dict[str, Any] = {
+        key: report[key] for key in ("target", "cycles", "ram_bytes", "flash_bytes") if key in report
+    }
     totals |= {key: len(report[key]) for key in ("partitions", "cpu_layers")}
     totals |= {"sqnr_db": report["accuracy"]["sqnr_db"]} if report["accuracy"] else {}
-    settings = tomllib.loads(build.files[recipe.FILE].decode()) | {"versions": report["versions"], "search": {}}
+    settings: dict[str, Any] = tomllib.loads(build.files.get(recipe.FILE, b"").decode()) | {
+        "versions": report["versions"],
+        "search": {},
+    }
     return {
         "totals": totals,
         "settings": _flat(settings),
