@@ -31,12 +31,15 @@ from .optimise.stage import optimise
 from .progress import Progress
 from .quantise import goal
 from .quantise.calibration import calibrate
+from .quantise.given import without_scales
 from .quantise.integers import Quantised, quantise
 from .quantise.plan import Plan
 from .quantise.scheme import Schemes
 from .quantise.thrift import thrifty_plan
 from .recipe import Recipe
 from .request import Request
+
+_WAY_FORWARD = "`armpipe check` gives their limits; `armpipe new-plugin NAME --op OP` starts a plugin."
 
 
 def compile_model(model: Any, example_inputs: Any, calibration: Any, request: Request, progress: Progress) -> Build:
@@ -51,6 +54,7 @@ def compile_model(model: Any, example_inputs: Any, calibration: Any, request: Re
     schemes.check(request.target)
     data = _calibration_data(program, calibration, request)
     job = _Job(request, program, schemes, data, Editor(request.target, request.plugins), progress)
+    job.has_real_data = calibration is not None
 
     on_cpu = schemes.kept_on_cpu()
     while True:
@@ -74,11 +78,19 @@ def _calibration_data(program: Program, calibration: Any, request: Request) -> S
         program.notices.append("calibrated on random data: cycles and memory hold, but scales and accuracy do not")
         return samples.random(program.signature)
     if request.target.quantised and any(n.dtype.is_float for n in (*program.graph.inputs, *program.graph.nodes())):
+        return samples.random(program.signature)  # Only to check the build with: `_require_scales` sees to that.
+    return None
+
+
+def _require_scales(graph: Graph, target_name: str) -> None:
+    """Without data, only a model that brings all its scales can be quantised."""
+    if missing := without_scales(graph):
+        has_some = any(node.op == "prim.PIN" for node in graph.nodes())
+        which = f" (no scale is given for or inside {', '.join(map(str, missing[:3]))})" if has_some else ""
         raise ArmpipeError(
-            f"{request.target.name} needs calibration data to quantise with: give some real inputs with --calibration "
+            f"{target_name} needs calibration data to quantise with{which}: give some real inputs with --calibration "
             "FILE.npz, or --random-calibration to see only cycles and memory"
         )
-    return None
 
 
 @dataclass
@@ -89,6 +101,7 @@ class _Job:
     data: Samples | None
     editor: Editor
     progress: Progress
+    has_real_data: bool = True
 
     def attempt(self, on_cpu: dict[Origin, str]) -> Build:
         """One pass down the line. It ends in `Rejected` if further layers must stay on the CPU."""
@@ -98,11 +111,13 @@ class _Job:
             graph, reasons = lower_with_pins(self._shown("import", self.program.graph), self.editor, on_cpu, pins)
             if recipe.options.strict and reasons:
                 layers = "".join(f"\n  {origin}: {reason}" for origin, reason in reasons.items())
-                raise ArmpipeError(f"--strict: these layers cannot run on {target.name}:{layers}")
+                raise ArmpipeError(f"--strict: these layers cannot run on {target.name}:{layers}\n{_WAY_FORWARD}")
             graph = self._shown("optimise", optimise(self._shown("lower", graph), self.editor))
         if not target.quantised or self.data is None:
             return self._build(graph, None, recipe, reasons)
 
+        if not self.has_real_data and not recipe.options.random_calibration:
+            _require_scales(graph, target.name)
         with self.progress.stage("calibrating"):
             states = selfcheck.run_float(self.program, self.data)[1] if self.program.state else []
             calibrated = calibrate(graph, [*self.data, *states], self.editor, self.schemes, len(states))
@@ -121,7 +136,7 @@ class _Job:
         require_flash_fit(build.report, recipe.options.budgets()[1])
         with self.progress.stage("checking against the float model", lowering=False):
             graphs = [step.artefact.graph for step in steps if isinstance(step, Partition)]
-            selfcheck.record(build, graphs, self.program, self.data, recipe.options.random_calibration)
+            selfcheck.record(build, graphs, self.program, self.data, not self.has_real_data)
         return goal.with_recipe(build, recipe)
 
     def _compile(self, part: Graph, whole: Graph, plan: Plan | None, names: Names) -> Partition:

@@ -44,9 +44,8 @@ def main(target: str = "ethos-u85-256") -> None:
         in_float = model(images[:HELD_OUT])
     (in_int8,) = build.run(images[:HELD_OUT])  # The emitted TOSA, on Arm's reference model.
     for name, scores in (("float", in_float), ("int8", torch.from_numpy(in_int8[:, 0]))):
-        print(
-            f"{name:5} accuracy  {(scores.argmax(1) == labels[:HELD_OUT]).float().mean():.1%} of {HELD_OUT} unseen digits"
-        )
+        share = (scores.argmax(1) == labels[:HELD_OUT]).float().mean()
+        print(f"{name:5} accuracy  {share:.1%} of {HELD_OUT} unseen digits")
     report = build.report
     print(f"cycles          {report['cycles']:,} on {report['target']}, by Vela's estimate")
     print(f"memory          {report['ram_bytes']:,} bytes of RAM, {report['flash_bytes']:,} of flash")

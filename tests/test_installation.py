@@ -13,7 +13,8 @@ ROOT = Path(__file__).parents[1]
 COMPILE = """
 import armpipe, torch
 assert armpipe.__file__.startswith(__import__("sys").prefix), armpipe.__file__
-build = armpipe.compile(torch.nn.Linear(8, 4), (torch.ones(1, 8),), target="ethos-u85-256", calibration=torch.randn(32, 8))
+samples = torch.randn(32, 8)
+build = armpipe.compile(torch.nn.Linear(8, 4), (samples[:1],), target="ethos-u85-256", calibration=samples)
 assert not build.report["cpu_ops"] and not build.report["notices"] and build.report["cycles"]
 """
 

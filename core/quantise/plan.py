@@ -11,6 +11,7 @@ from ..optimise.algebra import has_fixed_weights
 from ..targets import Target
 from . import grids, widths
 from .calibration import Calibrated
+from .given import grid_of_constant
 from .grids import EVERYTHING, Grid
 from .scheme import Schemes
 from .windows import find_windows, only_selects, positive_factor
@@ -41,7 +42,7 @@ class Plan:
             seen, window = self.statistics[node], self.windows.get(node, EVERYTHING)
             if node.is_constant:
                 low, high = np.clip([seen.low, seen.high], *window)
-                self._grids[key] = Grid.spanning(low, high, key[1])
+                self._grids[key] = grid_of_constant(*key) or Grid.spanning(low, high, key[1])
             else:
                 self._grids[key] = grids.choose(seen, window, key[1])
         return self._grids[key]
@@ -78,7 +79,8 @@ class Plan:
         """Uses of a layer with the same scales share one copy of its biases and multipliers in flash."""
         uses = defaultdict(list)
         for node in filter(has_fixed_weights, self.graph.nodes()):
-            uses[node.inputs[1]].append(node)
+            if self.weights[node.inputs[1]].given_scales is None:
+                uses[node.inputs[1]].append(node)
         for convs in (convs for convs in uses.values() if len(convs) > 1):
             inputs = [conv.inputs[0] for conv in convs]
             for nodes, dtype in ((inputs, self.widths.reads[convs[0]]), (convs, self.widths.holds[convs[0]])):
@@ -123,8 +125,11 @@ class Plan:
 
     def weight_scales(self, conv: Node) -> Array:
         weights, scheme = self.weights[conv.inputs[1]], self.schemes(conv.origin)
-        if weights.given_scales is not None:
-            return np.asarray(weights.given_scales)
+        if (given := weights.given_scales) is not None:
+            low, high = scheme.weights.limits
+            codes = np.rint(weights.matrix / np.maximum(given, 1e-30)[:, None].astype(np.float32))
+            if low <= codes.min() and codes.max() <= high:  # Not so if they had a zero point, or more bits.
+                return np.asarray(given)
         finest = weights.scales_for(int(scheme.weights.limits[1]), scheme.per_channel)
         return finest * self.coarsening.get(conv.inputs[1], 1.0)
 

@@ -31,13 +31,14 @@ def real_operands(node: Node) -> list[Node]:
 
 def assign(graph: Graph, schemes: Schemes, target: Target) -> Widths:
     nodes, users = graph.nodes(), graph.users()
+    given_wide = _pinned_to_16_bits(graph)
 
     def asked(node: Node) -> DType:
         if node.op == "prim.PIN":
             return INT8 if node.attrs["high"] - node.attrs["low"] < 256 else INT16
         if node.op == "tosa.MATMUL" and target.family in (U55, U65):
             return INT8  # They multiply two computed tensors in 8 bits alone.
-        return schemes(node.origin).activations
+        return schemes(node.origin).activations if given_wide.isdisjoint(node.inputs) else INT16
 
     wide = _needing_precision(nodes, users)
     ports: dict[Node, DType] = {}
@@ -46,6 +47,8 @@ def assign(graph: Graph, schemes: Schemes, target: Target) -> Widths:
             pins = [pin for pin in (node, *users[node]) if pin.op == "prim.PIN"]
             as_state = INT16 if node in wide else asked(node)  # State is as wide as the work that updates it.
             ports[node] = asked(pins[0]) if pins else schemes.port(section, index) or as_state
+            if node in given_wide:
+                ports[node] = INT16
     while True:
         widths = Widths({}, {}, ports)
         for node in reversed(nodes):
@@ -70,6 +73,19 @@ def assign(graph: Graph, schemes: Schemes, target: Target) -> Widths:
         if mixed <= wide:
             return widths
         wide |= mixed
+
+
+def _pinned_to_16_bits(graph: Graph) -> set[Node]:
+    """The tensors whose given scale is one of 16 bits, and those that differ from them only in arrangement."""
+    nodes = graph.nodes()
+    found = {node for node in nodes if node.op == "prim.PIN" and node.attrs["high"] - node.attrs["low"] >= 256}
+    for node in reversed(nodes):
+        if node in found and (node.op == "prim.PIN" or kind_of(node) is Kind.MOVEMENT):
+            found.update(x for x in real_operands(node) if x in graph.inputs or kind_of(x) is Kind.MOVEMENT)
+    for node in nodes:
+        if (kind_of(node) is Kind.MOVEMENT or node.op == "tosa.PAD") and not found.isdisjoint(node.inputs):
+            found.add(node)
+    return found
 
 
 def _widest(*types: DType) -> DType:

@@ -6,8 +6,6 @@ import numpy as np
 
 from armpipe import api
 
-LOWEST = -3e4  # Finite, so that a row with every key masked gives no NaN, and within the range of float16.
-
 
 def lower_attention(
     b: api.Builder,
@@ -57,7 +55,8 @@ def lower_attention(
 def as_bias(b: api.Builder, mask: api.Node, dtype: api.DType) -> tuple[api.Node, api.Node | None]:
     """What a mask adds to the scores, and 1 for each row that it leaves a key. PyTorch gives zeros for the others."""
     if mask.dtype is api.DType.BOOL:
-        return b.select(mask, b.const(0, dtype), LOWEST), b.cast(b.reduce("ANY", mask, -1), dtype)
+        lowest = -1e9 if b.target.quantised else dtype.limits[0] / 2  # Finite, so that a masked row gives no NaN.
+        return b.select(mask, b.const(0, dtype), lowest), b.cast(b.reduce("ANY", mask, -1), dtype)
     if b.target.quantised and not mask.is_constant:
         return mask, None  # Its integers cannot tell minus infinity from very low.
     return b.clamp(mask, dtype.limits[0]), b.cast(b.greater(b.reduce("MAX", mask, -1), -math.inf), dtype)

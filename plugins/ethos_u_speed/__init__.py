@@ -129,6 +129,8 @@ def slice_after_transpose(b: api.Builder, node: api.Node) -> api.Node | None:
     (part,), perms = node.inputs, node.attrs["perms"]
     if part.op != "tosa.SLICE" or part.size < 0.8 * part.inputs[0].size or not b.used_once(part):
         return None
+    if max(part.inputs[0].shape) > LONGEST_AXIS // 4:
+        return None  # The small NPUs transpose so long an axis only in slices.
     return b.crop(b.like(node, part.inputs[0]), np.take(part.attrs["start"], perms), node.shape)
 
 
