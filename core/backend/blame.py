@@ -2,8 +2,9 @@
 
 from collections import defaultdict
 
+from ..errors import ArmpipeError
 from ..ir.dtypes import DType
-from ..ir.graph import Graph, Node, Origin
+from ..ir.graph import INPUT, Graph, Node, Origin
 from ..targets import Target
 from .artefact import emit
 from .board import Board
@@ -12,6 +13,7 @@ from .vela import CacheOverflow, VelaError, compile_tosa
 
 def blame(graph: Graph, target: Target, board: Board) -> dict[Origin, str]:
     """The layers that Vela refuses on their own, with what it says."""
+    _require_working_vela(target, board)
     users, outputs = graph.users(), set(graph.outputs)
     layers: dict[Origin, list[Node]] = defaultdict(list)
     owner: dict[Node, Origin] = {}
@@ -34,3 +36,16 @@ def blame(graph: Graph, target: Target, board: Board) -> dict[Origin, str]:
         except VelaError as error:
             reasons[origin] = f"Vela refuses it: {error}"
     return {origin: reason for origin, reason in reasons.items() if origin.op}
+
+
+def _require_working_vela(target: Target, board: Board) -> None:
+    """A Vela that fails on everything would have every layer blamed, and a build made that leaves the NPU idle."""
+    x = Node(INPUT, (), (1, 4, 4, 8), DType.INT8)
+    clamp = Node("tosa.CLAMP", (x,), x.shape, x.dtype, {"low": 0, "high": 100})
+    try:
+        compile_tosa(emit(Graph([x], [clamp]), (["in"], ["out"]), target).tosa, board)
+    except VelaError as error:
+        raise ArmpipeError(
+            f"Vela fails even on a model of one operator ({error}); "
+            "check the board's .ini file, the free memory and disk, and the installation of ethos-u-vela"
+        ) from error

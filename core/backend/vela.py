@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -103,16 +104,21 @@ def _call(arguments: list[str], log: Path) -> None:
         worker = _idle.get_nowait()
     except queue.Empty:
         worker = _start()
+    if worker.poll() is not None:  # It was killed while it waited.
+        with worker:
+            worker = _start()
     assert worker.stdin and worker.stdout
     answer = ""
     try:
         print(json.dumps([arguments, str(log)]), file=worker.stdin, flush=True)
         answer = worker.stdout.readline()
+    except BrokenPipeError:
+        pass  # Reported below, as a crash.
     finally:
         if answer:
             _idle.put(worker)
         else:
-            with worker:
+            with suppress(BrokenPipeError), worker:
                 worker.kill()
     if error := json.loads(answer) if answer else f"Vela crashed with status {worker.returncode}":
         printed = log.read_text(errors="replace") if log.exists() else ""

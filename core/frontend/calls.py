@@ -1,5 +1,6 @@
 """Calls of PyTorch operators: their arguments in one normal form, and running them in torch."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -17,6 +18,8 @@ Arguments = dict[str, Any]
 
 # Where and how a tensor is stored does not change its values.
 _STORAGE = {"device", "layout", "memory_format", "pin_memory"}
+# Operators that reach files or the network. A model or a build from elsewhere must not get to run them.
+_REACHING_OUT = re.compile(r"aten\.(from_file|save)\.|\w*(c10d|dtensor|symm_mem|debugprims)\w*\.")
 
 
 @dataclass(frozen=True)
@@ -53,6 +56,8 @@ def overloads(packet: str) -> list[str]:
 def overload(op: str) -> Any:
     """The torch object for "aten.add.Tensor"."""
     namespace, name, variant = op.split(".")
+    if _REACHING_OUT.match(op):
+        raise ArmpipeError(f"{op} uses files or the network, which firmware cannot; export the model without it")
     try:
         return getattr(getattr(getattr(torch.ops, namespace), name), variant)
     except AttributeError:

@@ -1,37 +1,27 @@
 """Loading a .pt2 file whose inputs or outputs lie in classes that are not installed, such as transformers' outputs."""
 
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
-from torch._export.serde import serialize
 from torch.utils import _pytree as pytree
 
 
-@contextmanager
-def unknown_containers_as_dicts() -> Iterator[None]:
+def plain_containers(spec: str) -> str:
     """Only the order and names of the tensors matter here, so a dict or a tuple can stand for any container."""
-
-    def load(text: str) -> pytree.TreeSpec:
-        protocol, tree = json.loads(text)
-        return pytree.treespec_loads(json.dumps([protocol, _plain(tree)]))
-
-    original = vars(serialize)["treespec_loads"]
-    vars(serialize)["treespec_loads"] = load
-    try:
-        yield
-    finally:
-        vars(serialize)["treespec_loads"] = original
+    protocol, tree = json.loads(spec)
+    return json.dumps([protocol, _plain(tree)])
 
 
 def _plain(tree: dict[str, Any]) -> dict[str, Any]:
-    children = [_plain(child) for child in tree["children_spec"]]
-    name = tree["context"] if tree["type"] == "collections.namedtuple" else tree["type"]
-    if name is None or name in pytree.SERIALIZED_TYPE_TO_PYTHON_TYPE:
-        return tree | {"children_spec": children}
-    keys = tree["context"]
-    keys = json.loads(keys) if isinstance(keys, str) and keys.startswith("[") else keys
+    if tree["type"] is None:
+        return {"type": None, "context": None, "children_spec": []}
+    children, keys = [_plain(child) for child in tree["children_spec"]], tree["context"]
+    if tree["type"] == "collections.namedtuple":
+        keys = list(getattr(pytree.SERIALIZED_TYPE_TO_PYTHON_TYPE.get(keys), "_fields", ())) or None
+    elif isinstance(keys, dict):
+        keys = keys.get("dict_context")  # A defaultdict's.
+    elif isinstance(keys, str) and keys.startswith("["):
+        keys = json.loads(keys, object_hook=lambda member: str(member.get("name")))  # Torch would import an enum.
     keys = keys[0] if isinstance(keys, list) and keys and isinstance(keys[0], list) else keys  # A dataclass's fields.
     if isinstance(keys, list) and len(keys) == len(children):
         return {"type": "builtins.dict", "context": json.dumps(keys), "children_spec": children}

@@ -1,5 +1,6 @@
 """A torch.fx graph as armpipe nodes."""
 
+import math
 import operator
 import re
 from collections.abc import Sequence
@@ -10,7 +11,9 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, fx
+from torch._subclasses.fake_tensor import FakeTensor
 
+from .. import limits
 from ..errors import ArmpipeError
 from ..ir.dtypes import Array, DType
 from ..ir.graph import CONST, PICK, Node, Origin, Shape
@@ -23,8 +26,10 @@ _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
 
 
 def constant(tensor: Tensor, origin: Origin) -> Node:
-    dtype = calls.dtype_of(tensor.dtype, origin)
-    return Node(CONST, (), tuple(tensor.shape), dtype, {"value": to_numpy(tensor.detach().cpu())}, origin)
+    shape, dtype = static_shape(tensor, origin), calls.dtype_of(tensor.dtype, origin)
+    if tensor.is_meta or isinstance(tensor, FakeTensor):
+        raise ArmpipeError(f"{origin} has a shape but no values; export the model with its real weights loaded")
+    return Node(CONST, (), shape, dtype, {"value": to_numpy(tensor.detach().cpu())}, origin)
 
 
 def static(size: Any, origin: Origin) -> Any:
@@ -40,7 +45,9 @@ def static(size: Any, origin: Origin) -> Any:
 
 
 def static_shape(tensor: Tensor, origin: Origin) -> Shape:
-    return tuple(int(static(size, origin)) for size in tensor.shape)
+    shape = tuple(int(static(size, origin)) for size in tensor.shape)
+    limits.TENSOR.check(origin, math.prod(shape))
+    return shape
 
 
 def origin_of(node: fx.Node, prefix: str = "") -> Origin:

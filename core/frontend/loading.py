@@ -1,17 +1,20 @@
 """Getting an exported program from a file or a module."""
 
-import logging
+import errno
 import os
+import re
 import warnings
 import zipfile
 from pathlib import Path
+from tempfile import TemporaryFile
 from typing import Any
 
 import torch
 from torch.export import ExportedProgram
+from torch.export.pt2_archive._package import load_pt2
 
 from ..errors import ArmpipeError
-from .containers import unknown_containers_as_dicts
+from .archive import NotAProgram, Unsafe, copy_plain_data
 
 _HOW_TO_EXPORT = "write one with torch.export.save(torch.export.export(model.eval(), example_inputs), 'model.pt2')"
 
@@ -22,6 +25,8 @@ def exported_program(model: Any, example_inputs: Any = None) -> ExportedProgram:
         return model
     if isinstance(model, str | os.PathLike):
         return _load(Path(model))
+    if isinstance(model, torch.jit.ScriptModule):
+        raise ArmpipeError("torch.export cannot take a TorchScript model; give the module that it was made from")
     if not isinstance(model, torch.nn.Module):
         raise ArmpipeError(f"expected a torch.nn.Module, an exported program or a path, not {type(model).__name__}")
     if example_inputs is None:
@@ -38,13 +43,44 @@ def exported_program(model: Any, example_inputs: Any = None) -> ExportedProgram:
 
 def _load(path: Path) -> ExportedProgram:
     if not path.is_file():
-        raise ArmpipeError(f"{path}: no such file")
+        raise ArmpipeError(f"{path} is a folder, not a .pt2 file" if path.is_dir() else f"{path}: no such file")
     if not zipfile.is_zipfile(path):
-        raise ArmpipeError(f"{path} is no .pt2 file; {_HOW_TO_EXPORT}")
-    logging.getLogger("torch.export").setLevel(logging.ERROR)  # It logs a traceback before it raises.
+        raise ArmpipeError(f"{path} is no .pt2 file: it is {_kind_of(path)}; {_HOW_TO_EXPORT}")
     try:
-        with warnings.catch_warnings(action="ignore"), unknown_containers_as_dicts(), path.open("rb") as file:
-            return torch.export.load(file)
+        with warnings.catch_warnings(action="ignore"), zipfile.ZipFile(path) as source, TemporaryFile() as copy:
+            copy_plain_data(source, copy)
+            copy.seek(0)
+            return load_pt2(copy).exported_programs["model"]
+    except NotAProgram as kind:
+        raise ArmpipeError(f"{path} is no .pt2 file: it is {kind}; {_HOW_TO_EXPORT}") from None
+    except Unsafe as part:
+        raise ArmpipeError(
+            f"{path} holds {part}, and loading that could run any code. If you trust the file, "
+            "load it with torch.export.load and give the program to armpipe.compile"
+        ) from None
+    except (ArmpipeError, MemoryError):
+        raise
     except Exception as error:
-        cause = str(error).strip().splitlines()[0][:200]
-        raise ArmpipeError(f"{path} is no .pt2 file that torch can load ({cause}); {_HOW_TO_EXPORT}") from error
+        if isinstance(error, OSError) and error.errno == errno.ENOSPC:
+            raise
+        raise ArmpipeError(f"{path} is no .pt2 file that torch can load ({_cause(error)}); {_HOW_TO_EXPORT}") from error
+
+
+def _cause(error: BaseException) -> str:
+    text = f"it lacks {error}" if isinstance(error, KeyError) else str(error).strip().partition("\n")[0]
+    if unknown := re.search(r"failed to resolve torch\.ops\.(\S+) to an operator", f"{error} {error.__cause__}"):
+        return f"no installed plugin defines the operator {unknown[1]}"
+    return text[:200] or type(error).__name__
+
+
+def _kind_of(path: Path) -> str:
+    """What a file that is no zip seems to be."""
+    with path.open("rb") as file:
+        start = file.read(32)
+    signs = {
+        b"PK": "cut short",
+        b"version https://git-lfs": "a Git LFS pointer (run git lfs pull)",
+        b"\x80": "a pickle, as from an old torch.save",
+    }
+    known = (kind for sign, kind in signs.items() if start.startswith(sign))
+    return next(known, "of another format" if start else "empty")

@@ -4,12 +4,14 @@ import warnings
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, fx
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.utils import _pytree as pytree
 
+from .. import limits
 from ..errors import ArmpipeError
 from ..ir.dtypes import Array
 from ..ir.graph import INPUT, Graph, Node, Origin
@@ -34,6 +36,7 @@ class Program:
 
 
 def import_program(exported: ExportedProgram) -> Program:
+    limits.CALLS.check("the model", sum(node.op == "call_function" for node in exported.graph.nodes))
     if _needs_functionalising(exported):
         with warnings.catch_warnings(action="ignore"):
             exported = exported.run_decompositions({})
@@ -56,6 +59,8 @@ def import_program(exported: ExportedProgram) -> Program:
                 notices.append(f"input {origin.name} has a dynamic shape, fixed here at {list(node.shape)}")
         else:
             values.append(constant(stored[origin.name], origin))
+            if placeholder.users and spec.kind is not InputKind.CONSTANT_TENSOR:
+                _require_numbers(values[-1], is_learnt=stored[origin.name].requires_grad)
 
     results = list(zip(signature.output_specs, import_graph(exported.graph_module, values), strict=True))
     returned = [value for spec, value in results if spec.kind is OutputKind.USER_OUTPUT]
@@ -69,8 +74,30 @@ def import_program(exported: ExportedProgram) -> Program:
     if empty := [name for name, node in (inputs | outputs).items() if not node.size]:
         raise ArmpipeError(f"{empty[0]} has no elements, and TOSA has no such tensors; export the model without it")
     graph = Graph([*inputs.values(), *state.values()], [*outputs.values(), *(updates[name] for name in state)])
+    _check_size(graph)
     first_values = {name: constant(stored[name], node.origin).value for name, node in state.items()}
     return Program(graph, list(inputs), list(outputs), first_values, notices)
+
+
+def _require_numbers(weight: Node, is_learnt: bool) -> None:
+    """Infinity is a mask in a buffer, but in what training sets it is a fault."""
+    if weight.dtype.is_float and not np.isfinite(weight.value).all():
+        has_nan = np.isnan(weight.value).any()
+        if has_nan or is_learnt:
+            raise ArmpipeError(
+                f"the weights {weight.origin} hold {'NaN' if has_nan else 'infinity'}; "
+                "training may have diverged, so export an earlier checkpoint"
+            )
+
+
+def _check_size(graph: Graph) -> None:
+    """Shapes alone say what folding and calibration would have to hold."""
+    computed, nodes = set(graph.inputs), graph.nodes()
+    for node in nodes:
+        if not computed.isdisjoint(node.inputs):
+            computed.add(node)
+    limits.CONSTANTS.check("the model", sum(node.size for node in nodes if node not in computed))
+    limits.ACTIVATIONS.check("the model", sum(node.size for node in computed))
 
 
 def _output_names(exported: ExportedProgram, count: int, taken: set[str]) -> list[str]:

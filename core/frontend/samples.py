@@ -4,6 +4,7 @@ import io
 import os
 import re
 import tempfile
+import tokenize
 import zipfile
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
@@ -13,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from .. import limits
 from ..errors import ArmpipeError
 from ..ir.dtypes import Array, DType
 from ..ir.graph import Shape
@@ -21,6 +23,17 @@ Signature = dict[str, tuple[Shape, DType]]
 Samples = list[Array]  # One array an input, with the samples on its first axis.
 
 _RANDOM_SAMPLES = 32
+_DAMAGE = (
+    *(OSError, ValueError, EOFError, RuntimeError, OverflowError, SyntaxError, TypeError),
+    *(zipfile.BadZipFile, zlib.error, tokenize.TokenError),
+)
+_CAUSES = {  # For NumPy's words.
+    "bject": "it holds Python objects, or is of another format",
+    "got b'PK": "it is cut short",
+    "magic string is not": "it is of another format",
+    "EOF": "it is empty or cut short",
+    "mmap length": "it is cut short",
+}
 
 
 def read(source: Any, signature: Signature, *, finite: bool = True) -> Samples:
@@ -114,14 +127,24 @@ def _natural(name: str) -> list[Any]:
 
 def _load(path: Path) -> Any:
     try:
-        with path.open("rb") as file:
-            loaded = np.load(file, allow_pickle=False)
-            return loaded if isinstance(loaded, np.ndarray) else dict(loaded)
+        if not zipfile.is_zipfile(path):
+            return np.lib.format.open_memmap(path, "r")
+        with zipfile.ZipFile(path) as archive:
+            limits.NPZ_FILE.check(path, sum(member.file_size for member in archive.infolist()))
+            return {name.removesuffix(".npy"): _member(archive, name) for name in archive.namelist()}
     except FileNotFoundError:
         raise ArmpipeError(f"{path}: no such file") from None
-    except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
-        cause = "it holds Python objects, or is of another format" if "pickle" in str(error) else str(error)
+    except _DAMAGE as error:
+        cause = next((cause for sign, cause in _CAUSES.items() if sign in str(error)), str(error))
         raise ArmpipeError(f"{path} is no .npz or .npy file of numbers ({cause}); write it with numpy.savez") from None
+
+
+def _member(archive: zipfile.ZipFile, name: str) -> Array:
+    with archive.open(name) as file:
+        try:
+            return np.lib.format.read_array(file, allow_pickle=False)
+        except MemoryError:  # The archive's own size has been checked.
+            raise ValueError(f"the header of {name} claims more than it holds") from None
 
 
 def _by_input(item: Any, signature: Signature, where: str) -> list[Any]:

@@ -5,9 +5,11 @@ from collections.abc import Callable, Mapping
 from functools import cache
 from typing import Any
 
+import numpy as np
 import torch
 
-from ..errors import Declined, PluginError, Rejected, blamed_on
+from .. import limits
+from ..errors import ArmpipeError, Declined, PluginError, Rejected, blamed_on
 from ..frontend import calls
 from ..frontend.decompose import decompose
 from ..frontend.importer import constant
@@ -45,7 +47,20 @@ def lower(
             reasons.setdefault(node.origin, str(reason))
             values[node] = Node(node.op, operands, node.shape, lowering.b.held_as(node.dtype), node.attrs, node.origin)
     outputs = [lowering.narrowed(values[node]) for node in source.outputs]
-    return Graph([values[node] for node in source.inputs], outputs), reasons
+    graph = Graph([values[node] for node in source.inputs], outputs)
+    _check_lowered(graph, target)
+    return graph, reasons
+
+
+def _check_lowered(graph: Graph, target: Target) -> None:
+    """Lowering can make tensors, and weights, that the model did not have."""
+    checked: set[Node] = set()
+    for node in graph.nodes():
+        limits.TENSOR.check(node.origin, node.size)
+        if target.quantised and kind_of(node) is Kind.CONVOLUTION and (weight := node.inputs[1]) not in checked:
+            checked.add(weight)
+            if not np.isfinite(weight.value).all():
+                raise ArmpipeError(f"the weights of {node.origin} hold NaN or infinity, which no scale can cover")
 
 
 class Lowering:
@@ -60,6 +75,7 @@ class Lowering:
         self.origin, self.b = origin, Builder(self.target, self, origin)
 
     def fold(self, node: Node) -> Array:
+        limits.TENSOR.check(node.origin, node.size)
         return evaluate.fold(node)
 
     def users(self, node: Node) -> list[Node]:
