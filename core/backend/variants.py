@@ -26,9 +26,10 @@ def first_form(graph: Graph, editor: Editor) -> Graph:
 
 
 def variant_groups(editor: Editor) -> list[list[Variant]]:
-    """The forms in one group are alternatives. Groups come in the order of their rewrites' names."""
+    """The forms in one group are alternatives. Groups come in the order of their functions' names."""
     groups: dict[str, list[Variant]] = defaultdict(list)
-    for rewrite in editor.plugin_rewrites(final=True, optional=True):
+    rewrites = editor.plugin_rewrites(final=True, optional=True)
+    for rewrite in sorted(rewrites, key=lambda rewrite: rewrite.name.rpartition(".")[2]):
         groups[rewrite.name].append(partial(_rewritten, editor, rewrite))
     return [*groups.values(), [partial(_reshaped, editor, split) for split in (rows.one_line, rows.narrow)]]
 

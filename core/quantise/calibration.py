@@ -9,7 +9,7 @@ from ..lower.rules import Editor
 from ..optimise import movement
 from ..optimise.algebra import has_fixed_weights
 from ..optimise.tables import fuse_tables
-from . import outliers, sensitivity, statistics, widths
+from . import mixing, outliers, sensitivity, statistics, widths
 from .equalise import Channels, is_rescalable, rescaled
 from .peaks import resolve_peak
 from .scheme import Schemes
@@ -42,9 +42,12 @@ def calibrate(graph: Graph, samples: Sequence[Array], editor: Editor, schemes: S
 def _adapt_to_data(graph: Graph, samples: Sequence[Array], editor: Editor, schemes: Schemes) -> Graph:
     channels, sizes = Channels(graph), widths.assign(graph, schemes, editor.target)
     suspects = outliers.candidates(graph, channels, sizes) if "int16" in editor.target.features else {}
-    survey = take_survey(graph, samples, channels.stored | suspects.keys(), suspects)
-    factors = channels.factors(survey)
-    tamers = outliers.Tamers(suspects, survey, len(samples[0]) if samples else 1)
+    bottlenecks = mixing.bottlenecks(graph)
+    paired = {node for group in bottlenecks for node in group.tensors}
+    survey = take_survey(graph, samples, channels.stored | suspects.keys(), suspects, paired)
+    mixes = mixing.choose_mixes(bottlenecks, survey)
+    factors = {node: factor for node, factor in channels.factors(survey).items() if node not in mixes}
+    tamers = outliers.Tamers({x: convs for x, convs in suspects.items() if x not in mixes}, survey)
 
     def convert(node: Node, operands: tuple[Node, ...]) -> Node | None:
         b = editor.builder(node.origin)
@@ -53,7 +56,9 @@ def _adapt_to_data(graph: Graph, samples: Sequence[Array], editor: Editor, schem
         if not is_rescalable(node):
             return None
         x, before = tamers.tamed(editor, node, operands[0]) or (operands[0], factors.get(node.inputs[0]))
-        return None if before is None and node not in factors else rescaled(b, node, x, before, factors.get(node))
+        is_scaled = before is not None or node in factors
+        new = rescaled(b, node, x, before, factors.get(node)) if is_scaled else b.like(node, *operands)
+        return mixing.mixed(b, node, new, mixes) if node in mixes or node.inputs[0] in mixes else new
 
     graph = fuse_tables(graph.map(convert), editor)
     return editor.rewrite(graph, [*movement.TIDYING, *editor.plugin_rewrites(final=False)])

@@ -35,7 +35,7 @@ def without_scales(graph: Graph) -> list[Origin]:
             pinned.add(node)
 
     def needs_data(node: Node) -> bool:
-        if has_fixed_weights(node) and "steps" not in node.inputs[1].attrs:
+        if has_fixed_weights(node) and "steps" not in node.inputs[1].attrs and node.inputs[1].scalar is None:
             return True
         if node in pinned or node.op in _KEEP_THEIR_GRID:
             return False

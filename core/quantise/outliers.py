@@ -40,13 +40,13 @@ def _unshaped(x: Node) -> Node:
 
 
 class Tamers:
-    def __init__(self, suspects: dict[Node, list[Node]], survey: Survey, sample_count: int) -> None:
+    def __init__(self, suspects: dict[Node, list[Node]], survey: Survey) -> None:
         self._factors: dict[Node, Array] = {}
         for x, convs in suspects.items():
             sizes = survey.magnitudes[x].astype(np.float64)
             if not sizes.max() > _OUTLYING * np.median(sizes) > 0:
                 continue
-            powers = survey.energies[x] / (sample_count * x.size // x.shape[-1])
+            powers = survey.energies[x] / (survey.samples * x.size // x.shape[-1])
             weights = np.concatenate([np.abs(conv.inputs[1].value).max((1, 2)) for conv in convs])
             # A channel that was small so far may not stay so, and is not enlarged past the typical one.
             room = sizes.max() / np.maximum(sizes, np.median(sizes))

@@ -13,6 +13,7 @@ from ..ir.graph import Graph, Node
 from ..tosa.interpret import chunks, interpret
 
 MASKED = -1e4  # A logit below this is a mask's.
+_MOST_PAIRED = 1 << 18  # Elements of a chunk.
 
 
 @dataclass
@@ -39,16 +40,24 @@ class Peaks:
 class Survey:
     magnitudes: dict[Node, Array] = field(default_factory=dict)  # The largest size on each channel of the last axis.
     energies: dict[Node, Array] = field(default_factory=dict)  # The sum of squares, likewise.
+    products: dict[Node, Array] = field(default_factory=dict)  # The sum of products of each pair of channels.
     peaks: dict[Node, Peaks] = field(default_factory=dict)
+    samples: int = 1
 
 
 @torch.no_grad()
-def take_survey(graph: Graph, samples: Sequence[Array], wanted: set[Node], weighed: Collection[Node]) -> Survey:
-    survey = Survey()
+def take_survey(
+    graph: Graph, samples: Sequence[Array], wanted: set[Node], weighed: Collection[Node], paired: set[Node]
+) -> Survey:
+    """Magnitudes of the `wanted` tensors, energies of those `weighed` too, and products of those `paired`."""
+    survey = Survey(samples=len(samples[0]) if samples else 1)
 
     def observe(node: Node, value: Tensor, operands: Sequence[Any]) -> None:
         if node.op == "prim.BELOW_PEAK":
             survey.peaks.setdefault(node, Peaks()).add(operands[0], node.attrs["axis"])
+        if node in paired:
+            some = value.reshape(-1, node.shape[-1])[:: value.numel() // _MOST_PAIRED | 1]
+            survey.products[node] = survey.products.get(node, 0) + (some.T @ some).double().numpy()
         if node in wanted:
             rows = value.reshape(-1, node.shape[-1])
             sizes = torch.maximum(rows.amax(0), -rows.amin(0)).nan_to_num(0).numpy()
@@ -56,7 +65,7 @@ def take_survey(graph: Graph, samples: Sequence[Array], wanted: set[Node], weigh
             if node in weighed:
                 survey.energies[node] = survey.energies.get(node, 0) + rows.square().sum(0).double().numpy()
 
-    if wanted or any(node.op == "prim.BELOW_PEAK" for node in graph.nodes()):
+    if wanted or paired or any(node.op == "prim.BELOW_PEAK" for node in graph.nodes()):
         for chunk in chunks(graph, samples):
             interpret(graph, chunk, observe)
     return survey

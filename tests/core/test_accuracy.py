@@ -19,6 +19,13 @@ def test_unequal_channels_are_equalised():
     check(nn.Sequential(first, nn.ReLU(), second), normal(1, 4, 8, 8), target=U85, db=27)
 
 
+def test_a_bottleneck_of_alike_channels_is_stored_in_a_better_basis():
+    first, second = nn.Linear(16, 8, bias=False), nn.Linear(8, 16, bias=False)
+    first.weight.data += 2 * torch.randn(16)
+    second.weight.data -= second.weight.data.mean(1, keepdim=True)
+    check(nn.Sequential(first, second), normal(32, 16), target=U85, db=28)
+
+
 def test_rounding_errors_are_made_up_for_where_inputs_are_correlated():
     x = normal(16, 4, samples=64) @ torch.randn(4, 64)
     check(nn.Linear(64, 32), x, target=U85, weights="int4", db=30)  # Plain rounding to 4 bits gives 23 dB.
@@ -65,7 +72,7 @@ def test_dead_channels_and_tiny_weights_keep_their_bias():
 
 def test_noise_is_charged_to_the_layer_that_makes_it_and_a_poor_result_warns():
     def cancel(first, second, x):
-        return second(first(x))
+        return second(first(x).clamp(min=-1))
 
     first, second = nn.Linear(8, 8), nn.Linear(8, 8, bias=False)
     first.bias.data += 200

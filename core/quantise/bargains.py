@@ -1,0 +1,89 @@
+"""What 16 bits would gain and cost at each place in a model, by estimate."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+from ..ir.dtypes import DType
+from ..ir.graph import Node
+from ..recipe import Recipe
+from ..tosa.operators import Kind, kind_of
+from .plan import Plan
+from .windows import only_selects, positive_factor
+
+Place = tuple[str, str]  # A section of the recipe, and a name in it.
+
+# Costs are in multiply-accumulates. These are what an NPU could do in the time that it moves one element.
+_PER_ACTIVATION, _PER_WEIGHT = 32, 64
+
+
+@dataclass(frozen=True)
+class Bargain:
+    """Places that must be widened together for some tensors to keep 16 bits."""
+
+    places: tuple[Place, ...]
+    noise: float  # Removed from the outputs' noise-to-signal ratio.
+    cost: float  # As a share of the whole model's.
+
+
+def rounding_noises(plan: Plan) -> dict[Node, float]:
+    """For each tensor that is put on an 8-bit grid of its own, the noise that this adds to the outputs."""
+
+    def is_rounded(node: Node) -> bool:
+        if not node.dtype.is_float or plan.widths.holds[node] is not DType.INT8:
+            return False
+        if node.op == "tosa.GATHER" and node.inputs[0].is_constant:
+            return True
+        if node.is_constant or only_selects(node) or positive_factor(node):
+            return False
+        return node.op == "prim.LOOKUP" or all(kind_of(end) is not Kind.REDUCTION for end in (node, *plan.users[node]))
+
+    return {node: plan.rounding_noise(node, plan.grid(node)) for node in filter(is_rounded, plan.users)}
+
+
+def ranked(plan: Plan) -> list[Bargain]:
+    """The best bargain first."""
+    program, graph = plan.schemes.program, plan.graph
+    readers: dict[Node, dict[Place, float]] = defaultdict(dict)  # The layers and ports that a tensor ends in.
+    for name, node in zip(program.output_names, graph.outputs, strict=False):
+        readers[node]["outputs", name] = node.size * _PER_ACTIVATION
+    for node in reversed(plan.users):
+        for user in (user for user in plan.users[node] if plan.widths.reads[user] is DType.INT8 and user.origin.op):
+            if kind_of(user) in (Kind.ELEMENTWISE, Kind.MOVEMENT) and user.dtype.is_float and not _combines(user):
+                readers[node] |= readers[user]
+            else:
+                readers[node]["calls", user.origin.name] = _cost(user)
+    for name, node in zip(program.input_names, graph.inputs, strict=False):
+        readers[node]["inputs", name] = node.size * _PER_ACTIVATION
+    gains: dict[tuple[Place, ...], float] = defaultdict(float)
+    costs: dict[Place, float] = defaultdict(float)
+    for node, noise in rounding_noises(plan).items():
+        table = {("calls", node.origin.name): float(node.inputs[0].size)} if node.op == "tosa.GATHER" else {}
+        gains[tuple(sorted(readers[node] | table))] += noise
+        for place, cost in (readers[node] | table).items():
+            costs[place] = max(costs[place], cost)
+    layers = [node for node in graph.nodes() if kind_of(node) is Kind.CONVOLUTION or _combines(node)]
+    weights = sum(node.inputs[1].size for node in layers if kind_of(node) is Kind.CONVOLUTION)
+    whole = sum(map(_cost, layers)) + _PER_WEIGHT * weights + 1
+    bargains = [
+        Bargain(places, gains[places], sum(map(costs.__getitem__, places)) / whole) for places in gains if places
+    ]
+    return sorted(bargains, key=lambda bargain: -bargain.noise / bargain.cost)
+
+
+def widened(recipe: Recipe, bargains: list[Bargain]) -> Recipe:
+    for section, name in (place for bargain in bargains for place in bargain.places):
+        recipe = recipe.with_settings(section, [name], {"activations": "int16"})
+    return recipe
+
+
+def _combines(node: Node) -> bool:
+    return len({operand for operand in node.inputs if not operand.is_constant}) > 1
+
+
+def _cost(node: Node) -> float:
+    """Roughly what a layer costs, and so what reading 16 bits adds: twice the products, and twice the bytes."""
+    if kind_of(node) is Kind.CONVOLUTION:
+        products = node.size * node.inputs[1].size / node.shape[-1]
+    else:
+        products = node.size * node.inputs[0].shape[-1] if node.op == "tosa.MATMUL" else 0
+    return products + _PER_ACTIVATION * max(x.size for x in node.inputs if not x.is_constant)

@@ -1,0 +1,30 @@
+"""Fewer and faster copies."""
+
+import numpy as np
+
+from armpipe import api
+
+from .records import always, option
+
+
+def slice_channels(b: api.Builder, node: api.Node) -> api.Node | None:
+    """x[..., i, :] -> a slice of the last two axes as one, which its reader can take without a copy"""
+    (x,), index = node.inputs, (0, *node.attrs["start"])[-2]
+    if x.rank < 3 or node.shape != (*x.shape[:-2], 1, x.shape[-1]) or node.size == x.shape[-1]:
+        return None
+    channels = b.slice(b.reshape(x, (*x.shape[:-2], -1)), -1, index * x.shape[-1], (index + 1) * x.shape[-1])
+    return b.reshape(channels, node.shape)
+
+
+def rescale_as_product(b: api.Builder, node: api.Node) -> api.Node | None:
+    """rescale(x) -> rescale(x * 1). A rescale on its own runs as a pool, which is slower than elementwise work."""
+    (x,) = node.inputs
+    if x.dtype is not api.DType.INT16 or node.dtype.bits > 16 or len(node.attrs["shift"]) > 1:
+        return None
+    return b.like(node, b.op("MUL", x, b.const(np.ones((1,) * x.rank), x.dtype)))
+
+
+REWRITES = [
+    always("tosa.SLICE", slice_channels),
+    option("tosa.RESCALE", rescale_as_product),
+]
