@@ -1,35 +1,30 @@
 """A compile as the user gets it: the pipeline's build with its name, its advice and its page."""
 
-import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 from .build.result import Build
 from .errors import ArmpipeError
 from .firmware.formats import identifier, with_formats
-from .frontend.unknown import unknown_operators
+from .frontend import samples
+from .frontend.loading import exported_program
+from .frontend.program import import_program
 from .pipeline import compile_model
 from .progress import Progress
 from .request import Request
 from .views import page
 
+_SURVEY_SAMPLES = 2
+
 
 def deliver(model: Any, example_inputs: Any, calibration: Any, request: Request, progress: Progress) -> Build:
-    options = request.recipe.options
-    try:
+    with _naming_broken_plugins(request):
         build = compile_model(model, example_inputs, calibration, request, progress)
-    except ArmpipeError as error:
-        if isinstance(model, str | os.PathLike) and (unknown := unknown_operators(model)):
-            error.args = (
-                f"{model} uses {', '.join(unknown)}, which neither this torch nor a plugin defines. Install its plugin, "
-                f"or start one: armpipe new-plugin NAME --op {unknown[0]} --imports MODULE_THAT_DEFINES_IT",
-            )
-        for name, cause in request.plugins.broken.items():  # That may be why the model does not load.
-            error.add_note(f"the plugin {name} is broken and was left out: {cause}")
-        raise
+    options = request.recipe.options
     report = build.report | {
         "name": identifier(options.name or ""),
-        "cpu_layers": [layer | {"advice": _advice(layer, request)} for layer in build.report["cpu_layers"]],
+        "cpu_layers": _with_advice(build, request),
     }
     try:
         return with_formats(
@@ -40,6 +35,33 @@ def deliver(model: Any, example_inputs: Any, calibration: Any, request: Request,
             "Nothing was saved. Leave that format out of --emit to get the build; `armpipe emit` adds it later."
         )
         raise
+
+
+def survey(model: Any, request: Request, progress: Progress) -> dict[str, Any]:
+    """Where each layer would run, from a compile on a little noise."""
+    with _naming_broken_plugins(request):
+        with progress.stage("loading the model"):
+            request.plugins.register_custom_operators()
+            exported = exported_program(model)
+        noise = [column[:_SURVEY_SAMPLES] for column in samples.random(import_program(exported).signature)]
+        build = compile_model(exported, None, [tuple(noise)], request, progress)
+    notices = [notice for notice in build.report["notices"] if not notice.startswith("accuracy is poor")]
+    return build.report | {"cpu_layers": _with_advice(build, request), "notices": notices}
+
+
+@contextmanager
+def _naming_broken_plugins(request: Request) -> Iterator[None]:
+    """One of them may be why a model does not load."""
+    try:
+        yield
+    except ArmpipeError as error:
+        for name, cause in request.plugins.broken.items():
+            error.add_note(f"the plugin {name} is broken and was left out: {cause}")
+        raise
+
+
+def _with_advice(build: Build, request: Request) -> list[dict[str, str]]:
+    return [layer | {"advice": _advice(layer, request)} for layer in build.report["cpu_layers"]]
 
 
 def _advice(layer: Mapping[str, str], request: Request) -> str:

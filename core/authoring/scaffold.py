@@ -120,7 +120,10 @@ def _known(op: str, imports: str) -> dict[str, Any]:
     is_unary = torch.Tag.pointwise in calls.overload(overload).tags and [p.name for p in parameters] == ["x"]
     if example and is_unary and not rivals and examples.results_of(example, example.args)[0].is_floating_point():
         return facts | {"start": "table"}
-    trial = checking.Trial(example) if example else None
+    try:
+        trial = checking.Trial(example) if example else None
+    except ArmpipeError:  # The guessed call cannot be exported.
+        trial, facts["arguments"] = None, ""
     statuses = {
         target: trial.attempt(Request.of(target, None, {"effort": 0}, "model"))[0] if trial else checking.OK
         for target in checking.TARGETS

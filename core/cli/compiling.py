@@ -24,8 +24,6 @@ TargetName = Annotated[
 Strict = Annotated[bool, typer.Option("--strict", help="Fail if a layer would stay on the CPU.")]
 Disabled = Annotated[list[str] | None, typer.Option("--disable-plugin", metavar="NAME", help="Leave a plugin out.")]
 
-_OF_RANDOM_DATA = ("calibrated on random data", "accuracy is poor")
-
 
 def _option(panel: str, text: str, *names: str, metavar: str | None = None) -> Any:
     return typer.Option(*names, help=text, rich_help_panel=panel, metavar=metavar, show_default=False)
@@ -106,19 +104,18 @@ def check_command(
     Example: armpipe check model.pt2 --target ethos-u55-128
     """
     # Placement does not depend on the searches, and budgets cannot be judged without them.
-    quick = {"random_calibration": True, "effort": 0, "weight_loss_db": 0, "strict": False, "emit": (), "dump": ()}
-    quick |= dict.fromkeys(("min_sqnr", "ram", "flash"))
+    quick = {"effort": 0, "weight_loss_db": 0, "strict": False, "emit": (), "dump": ()}
+    quick |= dict.fromkeys(("min_sqnr", "ram", "flash", "image_mean", "image_std"))
     flags = {key: value for key, value in {"quantize": quantize, "disable_plugins": disable_plugins}.items() if value}
     request = Request.of(target, recipe, quick | flags, model.stem)
     with progress(quiet) as shown:
-        from ..delivery import deliver
+        from ..delivery import survey
 
-        report = deliver(model, None, None, request, shown).report
-    notices = [notice for notice in report["notices"] if not notice.startswith(_OF_RANDOM_DATA)]
-    warn(notices)
+        report = survey(model, request, shown)
+    warn(report["notices"])
     if as_json:
-        facts = {key: report[key] for key in ("target", "operators", "cpu_ops", "cpu_layers")}
-        print_json(facts | {"partitions": len(report["partitions"]), "notices": notices})
+        facts = {key: report[key] for key in ("target", "operators", "cpu_ops", "cpu_layers", "notices")}
+        print_json(facts | {"partitions": len(report["partitions"])})
     elif not quiet:
         results().print("\n".join(placement(report)))
     if strict and report["cpu_ops"]:
