@@ -116,7 +116,8 @@ def fold_into_producer(b: Builder, node: Node) -> Node | None:
     x, weight, bias = conv.inputs
     if node.op == ADD:
         return b.like(conv, x, weight, b.add(bias, b.const(values)))
-    return b.like(conv, x, b.const(scale_outputs(conv, values)), b.mul(bias, b.const(values)))
+    shape = weight.shape[2:] if conv.op == "tosa.DEPTHWISE_CONV2D" else (-1, *(1,) * (weight.rank - 1))
+    return b.like(conv, x, b.mul(weight, b.const(values.reshape(shape))), b.mul(bias, b.const(values)))
 
 
 def fold_into_consumer(b: Builder, node: Node) -> Node | None:
@@ -130,12 +131,17 @@ def fold_into_consumer(b: Builder, node: Node) -> Node | None:
         return None
     if source.op == ADD and any(node.attrs.get("pad", [1])):
         return None
+    if source.op == MUL and "steps" in weight.attrs:
+        return None  # Weights that came quantised keep their scales.
     plain, constant = source.inputs
     for move in moves:
         if move.op == RESHAPE and constant.size != constant.shape[-1]:
             return None
         shape = (*(1,) * (move.rank - 1), -1)
-        plain, constant = b.like(move, plain), b.reshape(constant, shape) if move.op == RESHAPE else b.like(move, constant)
+        plain, constant = (
+            b.like(move, plain),
+            b.reshape(constant, shape) if move.op == RESHAPE else b.like(move, constant),
+        )
     if constant.size != constant.shape[-1]:
         return None
     scaled = scale_inputs(node, np.broadcast_to(constant.value.reshape(-1), plain.shape[-1:]))

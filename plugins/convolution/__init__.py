@@ -62,8 +62,8 @@ def plain_groups(
     if groups > 1 and b.target.is_npu and weight.is_constant:
         joined = max(count for count in range(1, max(FULL_BLOCK // inputs, 1) + 1) if groups % count == 0)
         own = np.arange(outputs) // (outputs // groups) % joined == np.arange(joined)[:, None]
-        blocks = [weight.value * mask.reshape(-1, *(1,) * (weight.rank - 1)) for mask in own]
-        weight, groups = b.const(np.concatenate(blocks, -1)), groups // joined
+        blocks = [b.mul(weight, b.const(mask.reshape(-1, *(1,) * (weight.rank - 1)))) for mask in own]
+        weight, groups = b.concat(blocks, -1), groups // joined
     pieces = zip(split(b, x, -1, groups), split(b, weight, 0, groups), biases(b, bias, groups), strict=True)
     return b.concat([conv(*piece) for piece in pieces], -1)
 

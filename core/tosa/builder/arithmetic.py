@@ -152,6 +152,19 @@ class Arithmetic(Nodes):
         """x, held in 16 bits if the model is quantised, as is the elementwise work that feeds or reads it."""
         return self.op("prim.PRECISE", x) if self.target.quantised and x.dtype.is_float else x
 
+    def pin(self, x: Node, scale: float, zero_point: int, low: int, high: int) -> Node:
+        """x rounded to (code - zero_point) * scale, for codes from `low` to `high`. Quantisation keeps that scale."""
+        if not self.target.quantised:
+            steps = self.aten("round", self.mul(x, 1 / scale))
+            return self.mul(self.clamp(steps, low - zero_point, high - zero_point), scale)
+        is_byte = (low >= -128 and high <= 127) or (low >= 0 and high <= 255)
+        if not is_byte and (zero_point or high - low < 256 or low < -32768 or high > 32767):
+            raise Declined(
+                f"its codes run from {low} to {high} with zero point {zero_point}, "
+                "and TOSA has 8 bits, or 16 with zero point 0"
+            )
+        return self.op("prim.PIN", x, scale=scale, zero_point=zero_point, low=low, high=high)
+
     def below_peak(self, x: Node, axis: int) -> Node:
         """x less an upper bound of its values along `axis`, for a result that is the same for any bound."""
         if self.target.quantised:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any, Protocol
 
 import numpy as np
@@ -46,11 +47,25 @@ class Nodes:
         if not node.size:
             return self.const(np.zeros(shape), dtype)
         if all(operand.is_constant for operand in operands):
-            return self.const(self._context.fold(node), dtype)
+            return self.const(self._context.fold(node), dtype, steps=self._folded_steps(node))
         if not all(operand.size for operand in operands):
             raise TosaError(f"{name} cannot read a tensor without elements")
         self._check_profile(node)
         return node
+
+    def _folded_steps(self, node: Node) -> Array | None:
+        """Where the steps of quantised constants go when they are moved, or multiplied by another constant."""
+        stepped = [operand for operand in node.inputs if "steps" in operand.attrs]
+        is_moved = operators.kind_of(node) is operators.Kind.MOVEMENT or node.op in ("tosa.CONCAT", "tosa.PAD")
+        is_scaled = node.op == "tosa.MUL" and node.inputs[0] in stepped and node.inputs[0] is not node.inputs[1]
+        if not stepped or not (is_moved or is_scaled) or (node.op == "tosa.PAD" and node.attrs["value"]):
+            return None
+        if is_scaled:
+            return np.asarray(node.inputs[0].attrs["steps"] * np.abs(node.inputs[1].value))
+        if any(x.dtype.is_float and x not in stepped and x.value.any() for x in node.inputs):
+            return None
+        steps = tuple(self.const(x.attrs["steps"], x.dtype) if x in stepped else x for x in node.inputs)
+        return self._context.fold(replace(node, inputs=steps))
 
     def _check_profile(self, node: Node) -> None:
         missing = operators.features_needed(node) - self.target.features
@@ -87,14 +102,17 @@ class Nodes:
             return DType.FP32
         return {DType.INT64: INT32, DType.UINT8: INT16}.get(dtype, dtype)
 
-    def const(self, values: ArrayLike, dtype: DType = DType.FP32) -> Node:
-        """A constant. Integers must fit their type."""
+    def const(self, values: ArrayLike, dtype: DType = DType.FP32, *, steps: ArrayLike | None = None) -> Node:
+        """A constant. Integers must fit their type. Values that are already quantised keep their scales, `steps`."""
         array, dtype = np.asarray(values), self.held_as(dtype)
         low, high = dtype.limits
         if dtype.is_integer and array.size and not low <= array.min() <= array.max() <= high:
             raise Declined(f"a constant from {array.min()} to {array.max()} does not fit {dtype}")
         with np.errstate(over="ignore"):
-            return Node(CONST, (), array.shape, dtype, {"value": array.astype(dtype.numpy, copy=False)}, self._origin)
+            attrs = {"value": array.astype(dtype.numpy, copy=False)}
+        if steps is not None and self.target.quantised:
+            attrs["steps"] = np.broadcast_to(np.asarray(steps, np.float32), array.shape).copy()
+        return Node(CONST, (), array.shape, dtype, attrs, self._origin)
 
     def full(self, shape: Iterable[int], value: float, dtype: DType = DType.FP32) -> Node:
         """A constant with one value throughout."""
