@@ -94,6 +94,15 @@ def test_pad(target, dtype):
     agree(pads, values(dtype, 1, 2, 4, 5), target=target)
 
 
+@pytest.mark.parametrize("target", [f"{INT}+int16", *NPUS])
+def test_pad_in_16_bits(target):
+    def pads(x):
+        return F.pad(x, (1, 2)), F.pad(x, (0, 1, 2, 0), value=-20.0), F.pad(x, (2, 1, 0, 3), "reflect")
+
+    build = check(pads, normal(1, 2, 4, 5), target=target, activations="int16", db=65)
+    assert {port["dtype"] for port in build.report["outputs"]} == {"int16"}
+
+
 @pytest.mark.parametrize("value", [-3.0, 2.5])
 def test_a_pad_value_outside_the_inputs_range_survives_quantisation(value):
     x = torch.rand(8, 3, 4)

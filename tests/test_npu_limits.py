@@ -108,6 +108,39 @@ def test_what_the_u55_lacks_is_rewritten_exactly(case):
     exactly_the_same(graph, U55)
 
 
+@pytest.mark.parametrize("bits", [b.const([range(32)], INT32), b.clamp(tensor(INT32, 50, 32), 0, 31)], ids=str)
+def test_the_u55_gets_only_shifts_that_round(bits):
+    """Asked for one that rounds down, Vela silently sets this NPU to round to nearest."""
+    x = b.concat([tensor(INT32, 48, 32), b.const(np.repeat(INT32.limits, 32).reshape(2, 32), INT32)], 0)
+    graph = graph_of(b.op("ARITHMETIC_RIGHT_SHIFT", x, bits, round=False))
+    exactly_the_same(graph, U55)
+    assert all(node.attrs.get("round", True) for node in finish(graph, editor(U55)).nodes())
+
+
+@pytest.mark.parametrize("dtype", [INT8, INT16])
+def test_a_tensor_that_is_read_in_two_shapes_does_not_crash_vela(dtype):
+    x, y = tensor(dtype, 4, 2, 6, 7), tensor(dtype, 1, 2, 3, 4, 5)
+    both_broadcast = b.add(b.rescale(b.reshape(y, (1, 120)), INT32), b.rescale(tensor(dtype, 2, 1), INT32))
+    exactly_the_same(graph_of(b.reshape(x, (1, *x.shape)), b.reduce("MIN", x, 2), y, both_broadcast), U55)
+
+
+def test_no_transpose_lies_between_two_activations_on_the_u85():
+    """Vela would fuse both into one operation, which has room for one."""
+
+    def table(x):
+        entries = np.sort(RANDOM.integers(*x.dtype.limits, 256 if x.dtype is INT8 else 513))
+        looked_up = b.op("TABLE", x, table=tuple(entries.tolist()))
+        return looked_up if x.dtype is INT8 else b.rescale(looked_up, INT16, 1 / 128)
+
+    def clamp(x):
+        return b.op("CLAMP", x, low=int(RANDOM.integers(-99, 0)), high=99)
+
+    pairs = [(table, table, INT8), (clamp, table, INT8), (clamp, clamp, INT8), (table, table, INT16)]
+    graph = graph_of(*(g(b.transpose(f(tensor(dtype, 1, 2, 3, 9)), (0, 3, 1, 2))) for f, g, dtype in pairs))
+    exactly_the_same(graph, U85)
+    assert {node.op for node in finish(graph, editor(U85)).outputs} == {"tosa.TRANSPOSE"}
+
+
 U55_HAS = {
     "argmax of 127": lambda: b.op("ARGMAX", tensor(INT8, 5, 127), axis=1),
     "reversed rows": lambda: b.reverse(tensor(INT8, 1, 3, 4, 5), 1),
@@ -214,6 +247,24 @@ def test_long_strides_and_wide_windows(target):
 
     layers = nn.Conv2d(4, 8, 5, 4, 2, groups=4), nn.Conv2d(40, 40, 4, 4, groups=40)
     check(Function(windows, *layers), torch.rand(8, 1, 40, 16, 20), target=target)
+
+
+def test_kernels_past_velas_stated_limits_are_split_on_the_u55():
+    def windows(tall, each, large, dilated, x, y):
+        pools = F.max_pool2d(x, (257, 2), 1), F.avg_pool2d(x, (258, 3), (2, 1))
+        return tall(x), each(x), large(y), dilated(y.flatten(2)), *pools
+
+    tall, each = nn.Conv2d(2, 3, (65, 2), (2, 1), (3, 1)), nn.Conv2d(2, 2, (40, 1), dilation=2, groups=2)
+    model = Function(windows, tall, each, nn.Conv2d(1, 2, (60, 70), padding=1), nn.Conv1d(1, 2, 65, dilation=3))
+    check(model, torch.rand(8, 1, 2, 270, 4), torch.rand(8, 1, 1, 61, 72), target=U55, db=25, effort=0)
+
+
+@pytest.mark.parametrize(("kernel", "depth", "reason"), [((65, 1), 1, "cells high"), ((3, 1), 65536, "accumulator")])
+def test_a_kernel_that_vela_would_silently_take_is_declined(kernel, depth, reason):
+    graph = graph_of(convolved(b, tensor(INT8, 1, *kernel, depth), 1, kernel))
+    through_vela(graph, U55)
+    with pytest.raises(Rejected, match=reason):
+        finish(graph, editor(U55))
 
 
 @pytest.mark.parametrize("target", NPUS)

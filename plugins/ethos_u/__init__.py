@@ -2,14 +2,15 @@
 
 from armpipe import api
 
-from . import integers, lookups, resizes, sizes, strides, sums, windows
+from . import activations, integers, kernels, lookups, resizes, sizes, strides, sums, views, windows
 
 
 @api.hookimpl
 def armpipe_rewrites() -> list[api.Rewrite]:
-    return [rule for module in (integers, lookups, resizes, sizes, strides, sums, windows) for rule in module.REWRITES]
+    modules = activations, integers, kernels, lookups, resizes, sizes, strides, sums, views, windows
+    return [rule for module in modules for rule in module.REWRITES]
 
 
 @api.hookimpl
 def armpipe_support_checks() -> list[api.SupportCheck]:
-    return [*integers.CHECKS, *lookups.CHECKS, *sizes.CHECKS]
+    return [*integers.CHECKS, *kernels.CHECKS, *lookups.CHECKS, *sizes.CHECKS]

@@ -70,6 +70,15 @@ def shift_in_32_bits(b: api.Builder, node: api.Node) -> api.Node | None:
     return b.cast(b.like(node, *(b.cast(operand, INT32) for operand in node.inputs)), node.dtype)
 
 
+def shift_by_rounding(b: api.Builder, node: api.Node) -> api.Node | None:
+    """x >> n -> the rounding shift of x less half a unit. Vela takes a plain shift too, but has it round."""
+    x, bits = node.inputs
+    if node.attrs["round"] or node.dtype is not INT32:
+        return None
+    half = b.elementwise("LOGICAL_LEFT_SHIFT", b.minimum(bits, 1), b.maximum(b.sub(bits, 1), 0))
+    return b.like(node, b.sub(b.maximum(x, b.add(half, INT32.limits[0])), half), bits, round=True)
+
+
 def division_by_reciprocal(b: api.Builder, node: api.Node) -> api.Node | None:
     """x / constant -> x * (1 / constant) in fixed point, which is right or one too large, and a correction"""
     x, y = node.inputs
@@ -100,6 +109,7 @@ REWRITES = [
     api.Rewrite("tosa.ARGMAX", argmax_by_minimum, targets=SMALL_NPUS, final=True),
     api.Rewrite(BITWISE, bitwise_by_arithmetic, targets=SMALL_NPUS, final=True),
     api.Rewrite(SHIFTS, shift_in_32_bits, targets=SMALL_NPUS, final=True),
+    api.Rewrite("tosa.ARITHMETIC_RIGHT_SHIFT", shift_by_rounding, targets=SMALL_NPUS, final=True),
     api.Rewrite("tosa.INTDIV", division_by_reciprocal, targets=SMALL_NPUS, final=True),
 ]
 CHECKS = [

@@ -4,7 +4,7 @@ import numpy as np
 
 from armpipe import api
 
-from .shared import EVERY_NPU, LONGEST_STRIDE, on_axis
+from .shared import EVERY_NPU, LONGEST_STRIDE, on_axis, with_steps_of
 
 
 def stride_into_channels(b: api.Builder, conv: api.Node) -> api.Node | None:
@@ -27,7 +27,7 @@ def stride_into_channels(b: api.Builder, conv: api.Node) -> api.Node | None:
         x = into_channels(b, b.pad(x, on_axis(axis, 0, cells * step - x.shape[axis])), axis, step)
         kernel = into_channels(b, b.const(kernel), axis, step).value
         stride[axis - 1], pad[axis - 1] = 1, (before, conv.shape[axis] + taps - 1 - before - cells)
-    return b.conv(x, b.const(kernel), bias, stride=stride, pad=pad)
+    return b.conv(x, with_steps_of(b, weight, kernel), bias, stride=stride, pad=pad)
 
 
 def transposed_as_plain(b: api.Builder, conv: api.Node) -> api.Node | None:
@@ -48,7 +48,7 @@ def transposed_as_plain(b: api.Builder, conv: api.Node) -> api.Node | None:
     phases = kernel.reshape(outputs, height // down, down, width // across, across, inputs)[:, ::-1, :, ::-1]
     phases = phases.transpose(2, 4, 0, 1, 3, 5).reshape(down, across * outputs, height // down, width // across, inputs)
     padded = b.pad(x, [(0, 0), *pad, (0, 0)])
-    rows = b.concat([b.conv(padded, b.const(phase), b.tile(bias, [across])) for phase in phases], 2)
+    rows = b.concat([b.conv(padded, with_steps_of(b, weight, phase), b.tile(bias, [across])) for phase in phases], 2)
     whole = b.reshape(rows, (x.shape[0], rows.shape[1] * down, -1, outputs))
     return b.crop(whole, (0, *starts, 0), conv.shape)
 

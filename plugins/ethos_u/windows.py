@@ -6,9 +6,9 @@ import numpy as np
 
 from armpipe import api
 
-from .shared import EVERY_NPU, LONGEST_STRIDE, SMALL_NPUS, around, on_axis
+from .kernels import TALLEST_KERNEL, height_axis
+from .shared import EVERY_NPU, LONGEST_DILATION, LONGEST_STRIDE, SMALL_NPUS, around, on_axis, with_steps_of
 
-LONGEST_DILATION = 2
 LONGEST_PADDED_AVERAGE = 8
 LONGEST_PADDING = 127
 FEW_CELLS = 4  # For so few outputs, one operation each is as cheap as any.
@@ -23,7 +23,8 @@ def native_stride(stride: int) -> int:
 def pool_by_axis(b: api.Builder, node: api.Node) -> api.Node | None:
     """pool(x, long stride) -> on each axis, a pool of one window a row, or a denser pool that is thinned out"""
     (x,), how = node.inputs, node.op[5:8]
-    if max(node.attrs["stride"]) <= LONGEST_STRIDE or math.prod(node.shape[:3]) <= FEW_CELLS:
+    is_few = math.prod(node.shape[:3]) <= FEW_CELLS and not any(node.attrs["pad"])
+    if max(node.attrs["stride"]) <= LONGEST_STRIDE or is_few:
         return None
     if how == "AVG" and not x.dtype.is_float:
         return None  # It would round twice.
@@ -60,7 +61,7 @@ def depthwise_as_dense(b: api.Builder, conv: api.Node) -> api.Node | None:
     if not x.dtype.is_float or waste == 1 or channels > DENSE_GAIN * waste:
         return None
     dense = np.einsum("hwcm,ci->cmhwi", weight.value, np.eye(channels)).reshape(-1, height, width, channels)
-    return b.op("CONV2D", x, b.const(dense), bias, **conv.attrs)
+    return b.op("CONV2D", x, with_steps_of(b, weight, dense, depthwise=True), bias, **conv.attrs)
 
 
 def volume_as_planes(b: api.Builder, conv: api.Node) -> api.Node | None:
@@ -110,8 +111,8 @@ def undilated(b: api.Builder, rescale: api.Node, x: api.Node) -> api.Node:
     """
     (conv,), shape = rescale.inputs, rescale.shape
     (_, weight, bias), gaps = conv.inputs, conv.attrs["dilation"]
-    tall = 0 if conv.op == "tosa.DEPTHWISE_CONV2D" else 1  # The weights' axis of height.
-    if x.shape[1] == 1:  # A 1-D convolution, stood on end.
+    tall = height_axis(conv)
+    if x.shape[1] == 1 and weight.shape[tall + 1] <= TALLEST_KERNEL:  # A 1-D convolution, stood on end.
         swap = [*range(tall), tall + 1, tall, *range(tall + 2, 4)]
         x, weight, gaps = b.reshape(x, (x.shape[0], -1, 1, x.shape[3])), b.transpose(weight, swap), gaps[::-1]
         shape = (shape[0], shape[2], 1, shape[3])

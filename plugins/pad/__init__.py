@@ -24,6 +24,8 @@ def lower_pad(b: api.Builder, x: api.Node, pad: list[int], mode: str = "constant
         if mode == "circular":  # It wraps what is left after cropping; the other modes crop last.
             x = b.slice(x, axis, max(-before, 0), x.shape[axis] + min(after, 0))
             before, after = max(before, 0), max(after, 0)
+            if not x.size:
+                raise api.Declined("it crops away all that it would wrap around, so PyTorch's result is undefined")
         cells = np.pad(np.arange(x.shape[axis]), (max(before, 0), max(after, 0)), NUMPY_MODES[mode])  # type: ignore[call-overload]
         cells = cells[max(-before, 0) : len(cells) + min(after, 0)]
         runs = np.split(cells, np.flatnonzero(np.diff(cells) != 1) + 1)
