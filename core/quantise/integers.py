@@ -14,6 +14,7 @@ from ..tosa.operators import Kind, kind_of
 from . import lookups
 from .grids import Grid
 from .plan import Plan
+from .rescaling import rescaled
 from .widths import real_operands
 from .windows import only_selects, positive_factor
 
@@ -21,6 +22,7 @@ INT8, INT16, INT32 = DType.INT8, DType.INT16, DType.INT32
 
 # Both operands of a sum are multiplied by whole numbers up to this, a form that every Ethos-U does in one pass.
 _LARGEST_ADDEND_FACTOR = 1 << 14
+_WORTH_WIDENING = 1e-3  # Noise that alone would hold the outputs to 30 dB.
 _LARGEST_BIAS = {INT8: 2.0**30, INT16: 2.0**38}  # The NPUs hold a bias in 40 bits.
 
 
@@ -146,7 +148,7 @@ class _Quantiser:
         factor = value.scale / grid.scale
         if value.node.dtype is grid.dtype and np.allclose(factor, 1, rtol=1e-6):
             factor = 1.0
-        return Fixed.on(self.b.rescale(value.node, grid.dtype, factor, value.zero_point, grid.zero_point), grid)
+        return Fixed.on(rescaled(self.b, value.node, factor, value.zero_point, grid), grid)
 
     def stored(self, node: Node) -> Fixed:
         """A tensor in the type that it is held in."""
@@ -258,7 +260,12 @@ class _Quantiser:
         return Fixed(self.b.like(node, shifted), products.scale * 2.0**shift)
 
     def average_pool(self, node: Node) -> Fixed:
+        """A pool rounds to its input's grid. Where that is too coarse for the averages, the input is widened first."""
         x = self.stored(node.inputs[0])
+        noise = self.plan.rounding_noise(node, x.grid)
+        is_coarse = noise > _WORTH_WIDENING and x.scale > 2 * self.plan.grid(node, INT8).scale
+        if is_coarse and "int16" in self.b.target.features:
+            x = self.operand(node.inputs[0], INT16)
         return Fixed.on(self.b.like(node, x.node, input_zp=x.zero_point, output_zp=x.zero_point), x.grid)
 
     def bilinear(self, node: Node) -> Fixed:
@@ -361,7 +368,11 @@ class _Quantiser:
             return self.to(self.stored(source), Grid(INT32, 1.0)).node
         value, seen, dtype = Fixed(self.exact[source], 1.0), self.plan.statistics[node], self.plan.widths.holds[node]
         low, high = min(seen.low, 0), max(seen.high, 0)
+        if source.dtype is INT8 and dtype is INT16:
+            return value
         if dtype is INT8 and high - low <= 255:  # Whole numbers that fit stay exact.
             spare = (255 - high + low) // 2 if low else 0
-            return self.to(value, Grid(INT8, 1.0, int(-128 - low + spare)))
-        return value if source.dtype is INT8 else self.rounded_to(node, value, self.plan.grid(node))
+            grid = Grid(INT8, 1.0, int(-128 - low + spare))
+        else:
+            self.charge(node, grid := self.plan.grid(node))
+        return Fixed.on(self.b.rescale(value.node, grid.dtype, 1 / grid.scale, 0, grid.zero_point), grid)

@@ -51,7 +51,7 @@ def tables_16(function: Function, scale: float, seen: Distribution, result: Grid
         entries[first : last + 1] = np.rint(np.linspace(entries[first], entries[last], last - first + 1))
         knots = _KNOTS * step / _ZOOM
         missing = np.rint(exact(knots) - total(knots)).clip(*INT16.limits)
-        missing[[0, -2, -1]] = 0  # Larger values saturate to these ends, and need no help.
+        missing[[0, -1]] = 0  # Larger values saturate to these ends, and need no help.
         tables.append((step / _ZOOM, missing))
     return tables
 

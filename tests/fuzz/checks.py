@@ -1,0 +1,148 @@
+"""Compile one script, and hold every stage against the one before."""
+
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from functools import cache, partial
+from unittest.mock import patch
+
+import numpy as np
+import torch
+
+import armpipe
+from armpipe import pipeline
+from armpipe.build.assemble import Partition
+from armpipe.quantise import integers
+from armpipe.tosa import reference
+from armpipe.tosa.evaluate import to_numpy, to_torch, torch_type
+from armpipe.tosa.interpret import interpret
+
+from .bounds import float_bounds, integer_bounds
+from .scripts import in_pytorch, program_of
+
+_TRIALS = (0, 4, 16, 96)  # Bounds only grow with more trials, so most results are cleared by a few.
+
+
+class Fault(AssertionError):
+    def __init__(self, kind, detail):
+        super().__init__(f"{kind}: {detail}")
+        self.kind = kind
+
+
+@dataclass
+class Stages:
+    """What the last attempt of a compile went through."""
+
+    graphs: dict = field(default_factory=dict)
+    quantisers: list = field(default_factory=list)
+    partitions: list = field(default_factory=list)
+
+
+@dataclass
+class Outcome:
+    build: armpipe.Build
+    is_sharp: bool  # Whether the integer bound on most elements is under a tenth of their output's peak.
+
+
+@contextmanager
+def _watching(program):
+    stages = Stages()
+
+    def lowered(result, *_):
+        stages.graphs, stages.quantisers = {"lowered": result[0]}, []
+
+    def assembled(_, program, graph, names, steps, *rest):
+        stages.partitions = [step for step in steps if isinstance(step, Partition)]
+
+    watchers = [
+        (pipeline, "lower_with_pins", lowered),
+        (pipeline, "optimise", lambda graph, *_: stages.graphs.update(optimised=graph)),
+        (pipeline, "calibrate", lambda result, *_: stages.graphs.update(calibrated=result.graph)),
+        (integers._Quantiser, "run", lambda _, quantiser, part: stages.quantisers.append(quantiser)),
+        (pipeline, "assemble", assembled),
+    ]
+
+    def watched(function, watcher):
+        def call(*args, **kwargs):
+            watcher(result := function(*args, **kwargs), *args)
+            return result
+
+        return call
+
+    with ExitStack() as stack:
+        for owner, name, watcher in watchers:
+            stack.enter_context(patch.object(owner, name, watched(getattr(owner, name), watcher)))
+        stack.enter_context(patch.object(pipeline, "exported_program", lambda *_: None))
+        stack.enter_context(patch.object(pipeline, "import_program", lambda _: program))
+        yield stages
+
+
+def build_of(script, target, **options):
+    with _watching(program_of(script)) as stages:
+        return armpipe.compile(None, target=target, calibration=tuple(in_pytorch(script)[0]), **options), stages
+
+
+def check(script, target, validate=True, **options):
+    """Raises `Fault` for a wrong answer, invalid TOSA or a surprise from Vela."""
+    inputs, exact = in_pytorch(script)
+    build, stages = build_of(script, target, **options)
+    report = build.report
+    if "Vela refuses it" in str(report["cpu_layers"]):
+        raise Fault("Vela", report["cpu_layers"])
+    in_float = cache(partial(float_bounds, script, exact))
+    for stage, graph in stages.graphs.items():
+        if stage == "calibrated" and any(node.op == "prim.BELOW_PEAK" for node in stages.graphs["optimised"].nodes()):
+            continue  # A softmax now drops what would round to zero, so only the integer bound holds.
+        _require_within(f"the {stage} graph", exact, interpret(graph, inputs), in_float)
+    for partition, entry in zip(stages.partitions, report["partitions"], strict=True):
+        if validate:
+            reference.validate(build.files[entry["tosa"]], report["profiles"] + report["extensions"])
+        if report["quantised"]:
+            _require_same_bits(partition)
+    actual = [to_torch(x) for x in build.run(tuple(inputs))]
+    if not stages.quantisers:
+        _require_within("the float TOSA", exact, actual, in_float)
+        return Outcome(build, False)
+
+    @cache
+    def in_integers(trials):
+        rounding = integer_bounds(stages.graphs["calibrated"], stages.quantisers, inputs, trials)
+        return [a + b for a, b in zip(rounding, in_float(trials // 8), strict=True)]
+
+    bounds = _require_within("the integer TOSA", exact, actual, in_integers, _TRIALS[1:])
+    return Outcome(build, _is_sharp(exact, bounds))
+
+
+def _require_within(kind, exact, actual, bounds, counts=_TRIALS):
+    if [x.shape for x in exact] != [x.shape for x in actual]:
+        raise Fault(kind, "an output has another shape")
+    errors = [(got.double() - want.double()).abs() for want, got in zip(exact, actual, strict=True)]
+    for trials in counts:
+        outside = [~(error <= bound) & bound.isfinite() for error, bound in zip(errors, bounds(trials), strict=True)]
+        if not any(map(torch.any, outside)):
+            return bounds(trials)
+    index, where = next((index, where) for index, where in enumerate(outside) if where.any())
+    want, got, bound = (x[index][where].double() for x in (exact, actual, bounds(trials)))
+    worst = ((got - want).abs() - bound).argmax()
+    example = f"{got[worst]:.6g} for {want[worst]:.6g} +- {bound[worst]:.2g}"
+    raise Fault(kind, f"{len(want)} of {where.numel()} elements of output {index} are off, as {example}")
+
+
+def _is_sharp(exact, bounds):
+    sharp = [(bound <= 0.1 * x.double().abs().max()).flatten() for x, bound in zip(exact, bounds, strict=True)]
+    return bool(torch.cat(sharp).double().mean() >= 0.5)
+
+
+def _require_same_bits(partition):
+    """On any codes at all, the target's rewrites change nothing, and the evaluator agrees with the reference model."""
+    quantised, random = partition.quantised, np.random.default_rng(0)
+    inputs = []
+    for node, grid in zip(quantised.graph.inputs, quantised.input_grids, strict=True):
+        low, high = node.dtype.limits if grid else (0, 0)  # Zero is an index into every axis.
+        codes = random.integers(low, high, (1, *node.shape), endpoint=True)
+        inputs.append(torch.as_tensor(codes).to(torch_type(node.dtype)))
+    before, after = (interpret(graph, inputs) for graph in (quantised.graph, partition.artefact.graph))
+    if not all(map(torch.equal, before, after)):
+        raise Fault("the finished graph", "its codes differ from the quantised graph's")
+    by_reference = reference.run(partition.artefact.tosa, [to_numpy(x[0]) for x in inputs])
+    if not all(np.array_equal(to_numpy(x).ravel(), y.ravel()) for x, y in zip(after, by_reference, strict=True)):
+        raise Fault("the evaluator", "its codes differ from the reference model's")

@@ -1,0 +1,47 @@
+"""What the campaign has found, shrunk. The faults of Vela's that it found are in test_npu_limits.py."""
+
+import pytest
+import torch.nn.functional as F
+
+import helpers
+from fuzz.checks import check
+from helpers import FP, NPUS, U55, U85
+
+# Each result lies so far past its grid that TOSA would leave a single RESCALE undefined.
+SATURATING = [
+    """v0 = given(0, [1, 3], 6e6, 2e6)
+outputs = [aten.gru_cell(v0, v0, fixed(1, [9, 3], 1.0, 0), fixed(2, [9, 3], 1.0, 0), None, fixed(3, [9], 1e4, 0))]""",
+    """v0 = given(0, [4, 8], 1e4, 0)
+v1, v2 = aten.linear(v0, fixed(1, [3, 8], 1e3, 0)), aten.mul(v0, aten.flip(v0, [0]))
+outputs = [aten.clamp(v1, -1e-3, 1e-3), aten.clamp(v2, -1e-3, 1e-3)]""",
+    """v0 = given(0, [4, 8], 1.0, 0)
+outputs = [aten.tanh(aten.sub(given(1, [4, 8], 1.0, 0), aten.cumsum(aten.mul(v0, 1e8), 1)))]""",
+]
+
+
+@pytest.mark.parametrize("script", SATURATING, ids=range(len(SATURATING)))
+@pytest.mark.parametrize(("target", "activations"), [(U55, "int16"), (U85, "int8")])
+def test_a_huge_factor_saturates(script, target, activations):
+    check(script, target, effort=0, activations=activations)
+
+
+def test_a_padded_pool_with_a_long_stride_and_few_windows_runs_on_the_u55():
+    script = """v0 = given(0, [1, 9, 1, 16], 1.0, 0)
+outputs = [aten.avg_pool2d(v0, [2, 1], [3, 5], [0, 0], True), aten.max_pool2d(v0, [1, 9], [5, 4], [0, 4])]"""
+    assert not check(script, U55, effort=0).build.report["cpu_ops"]
+
+
+def test_a_causal_mask_holds_against_large_scores():
+    script = """v0 = given(0, [6, 6, 4], 1e4, 4e3)
+outputs = [aten.scaled_dot_product_attention(v0, v0, v0, None, 0.0, True)]"""
+    check(script, FP)
+
+
+def test_wrapping_what_was_cropped_away_is_declined():
+    build = helpers.compiled(lambda x: F.pad(x, (-1, 1), "circular"), helpers.normal(2, 3, 1), target=FP)
+    assert "crops away" in build.report["cpu_layers"][0]["reason"]
+
+
+@pytest.mark.parametrize("target", NPUS)
+def test_a_wide_average_of_noise_is_not_rounded_to_its_inputs_step(target):
+    helpers.check(lambda x: F.avg_pool2d(x, 8), helpers.normal(1, 4, 16, 16), target=target, db=35, effort=0)
