@@ -77,6 +77,8 @@ def _checked(tables: Any) -> tuple[Settings, dict[str, dict[str, Settings]]]:
     if not isinstance(tables, Mapping):
         raise ArmpipeError(f"expected a path or a dict of tables, not {type(tables).__name__}")
     version = tables.get("format", FORMAT)
+    if type(version) is not int:
+        raise ArmpipeError(f"format must be a whole number without quotes, not {version!r}")
     if version != FORMAT:
         raise ArmpipeError(f"it has format {version!r}, and this armpipe reads format {FORMAT}; upgrade armpipe")
     require_known(tables, ["format", "options", *SECTIONS, "search"], "there is no table")

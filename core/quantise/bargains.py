@@ -23,6 +23,7 @@ class Bargain:
     places: tuple[Place, ...]
     noise: float  # Removed from the outputs' noise-to-signal ratio.
     cost: float  # As a share of the whole model's.
+    largest: int  # The elements of the largest of those tensors.
 
 
 def rounding_noises(plan: Plan) -> dict[Node, float]:
@@ -54,18 +55,20 @@ def ranked(plan: Plan) -> list[Bargain]:
                 readers[node]["calls", user.origin.name] = _cost(user)
     for name, node in zip(program.input_names, graph.inputs, strict=False):
         readers[node]["inputs", name] = node.size * _PER_ACTIVATION
-    gains: dict[tuple[Place, ...], float] = defaultdict(float)
+    tensors: dict[tuple[Place, ...], dict[Node, float]] = defaultdict(dict)
     costs: dict[Place, float] = defaultdict(float)
     for node, noise in rounding_noises(plan).items():
         table = {("calls", node.origin.name): float(node.inputs[0].size)} if node.op == "tosa.GATHER" else {}
-        gains[tuple(sorted(readers[node] | table))] += noise
+        tensors[tuple(sorted(readers[node] | table))][node] = noise
         for place, cost in (readers[node] | table).items():
             costs[place] = max(costs[place], cost)
     layers = [node for node in graph.nodes() if kind_of(node) is Kind.CONVOLUTION or _combines(node)]
     weights = sum(node.inputs[1].size for node in layers if kind_of(node) is Kind.CONVOLUTION)
     whole = sum(map(_cost, layers)) + _PER_WEIGHT * weights + 1
     bargains = [
-        Bargain(places, gains[places], sum(map(costs.__getitem__, places)) / whole) for places in gains if places
+        Bargain(places, sum(own.values()), sum(costs[place] for place in places) / whole, max(x.size for x in own))
+        for places, own in tensors.items()
+        if places
     ]
     return sorted(bargains, key=lambda bargain: -bargain.noise / bargain.cost)
 

@@ -131,7 +131,8 @@ class Plan:
             if low <= codes.min() and codes.max() <= high:  # Not so if they had a zero point, or more bits.
                 return np.asarray(given)
         finest = weights.scales_for(int(scheme.weights.limits[1]), scheme.per_channel)
-        return finest * self.coarsening.get(conv.inputs[1], 1.0)
+        scales = finest * self.coarsening.get(conv.inputs[1], 1.0)
+        return weights.luckiest(scales, int(scheme.weights.limits[1])) if scheme.per_channel else scales
 
     def weight_noise(self, conv: Node, scales: Array) -> float:
         return float((self.weights[conv.inputs[1]].unit_noise() * scales**2 * self.gains[conv]).sum())

@@ -19,7 +19,7 @@ from .plan import Plan
 from .scheme import Schemes
 
 _POOR_DB = 20.0
-_RESCUE_SHARE = 0.04  # Of the estimated work.
+_RESCUE_SHARE = 0.03  # Of the estimated work.
 _COARSEST = 6.0  # Leaves some forty codes, in case the estimate of a layer's effect is too low.
 _SMALLEST_LAYER = 2048  # Weights. Fewer save nothing worth a risk.
 
@@ -43,10 +43,12 @@ def _rescue(plan: Plan) -> list[bargains.Bargain]:
     if noise < 10 ** (-_POOR_DB / 10):
         return []
     free = {("calls", node.origin.name) for node in plan.users if not plan.schemes.names_activations(node.origin)}
+    largest = max(node.size for node in plan.users if not node.is_constant)
     chosen: list[bargains.Bargain] = []
     for bargain in bargains.ranked(plan):
         is_affordable = sum(each.cost for each in (*chosen, bargain)) <= _RESCUE_SHARE
-        if bargain.noise > 0.1 * noise and is_affordable and free.issuperset(bargain.places):
+        keeps_peak = 2 * bargain.largest <= largest
+        if bargain.noise > 0.03 * noise and is_affordable and keeps_peak and free.issuperset(bargain.places):
             chosen.append(bargain)
     return chosen
 

@@ -15,6 +15,8 @@ from ..ir.graph import Node
 from .moments import Moments
 
 _DAMPING = 0.01
+_FEW = 32
+_TRIED_STEPS = np.linspace(1, 1.12, 12)
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,7 @@ class Weights:
         self.matrix = self._as_matrix(self.node.value)
         self.largest: Array = np.abs(self.matrix).max(1).astype(np.float64)
         self._last: Rounded | None = None
+        self._lucky: dict[bytes, Array] = {}
         steps = self.node.attrs.get("steps")
         self.given_scales = None if steps is None else self._as_matrix(steps).max(1).astype(np.float64)
 
@@ -84,6 +87,21 @@ class Weights:
         best = errors.argmin(0) if per_channel else errors.sum(1).argmin()
         chosen: Array = steps[best, np.arange(len(largest))]
         return chosen
+
+    def luckiest(self, scales: Array, highest: int) -> Array:
+        """A channel with few weights rounds far better at some slightly larger step than at others."""
+        if self.matrix.shape[1] > _FEW or self.moments is None or self._factor is None or not scales.any():
+            return scales
+        if (key := scales.tobytes()) not in self._lucky:
+            covariance = self.moments.covariance().numpy()
+            covariance = np.repeat(covariance, len(scales) // len(covariance), 0)
+            steps = _TRIED_STEPS[:, None] * np.maximum(scales, 1e-30)
+            errors = []
+            for step in steps[:, :, None]:
+                error = self._compensated(self.matrix / step, self._factor, highest) * step - self.matrix
+                errors.append(np.einsum("oi,oij,oj->o", error, covariance, error))
+            self._lucky[key] = steps[np.argmin(errors, 0), np.arange(len(scales))]
+        return self._lucky[key]
 
     def _plain_error(self, step: Array, highest: int) -> Array:
         error: Array = np.square(np.rint(self.matrix / step).clip(-highest, highest) * step - self.matrix).sum(1)

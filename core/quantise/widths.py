@@ -57,6 +57,8 @@ def assign(graph: Graph, schemes: Schemes, target: Target) -> Widths:
                 holds = reads = asked(node)
             elif node.op == "prim.PRECISE":
                 holds = reads = INT16
+            elif node.op == "tosa.AVG_POOL2D" and _unmoved(node.inputs[0]).op == "prim.PRECISE":
+                reads = INT16
             elif _is_set_by_scheme(node):
                 reads = asked(node)
             else:
@@ -86,6 +88,12 @@ def _pinned_to_16_bits(graph: Graph) -> set[Node]:
         if (kind_of(node) is Kind.MOVEMENT or node.op == "tosa.PAD") and not found.isdisjoint(node.inputs):
             found.add(node)
     return found
+
+
+def _unmoved(node: Node) -> Node:
+    while kind_of(node) is Kind.MOVEMENT:
+        node = node.inputs[0]
+    return node
 
 
 def _widest(*types: DType) -> DType:

@@ -9,6 +9,7 @@ from ..ir.graph import Graph, Node
 from ..tosa.operators import Kind, kind_of
 from .grids import EVERYTHING, Window
 from .statistics import Statistics
+from .survey import MASKED
 from .widths import Widths
 
 # Operators that only choose among their operands' elements. Rounding or saturating before or after is the same.
@@ -47,6 +48,13 @@ def window_of_operand(node: Node, index: int, own: Window, statistics: Statistic
     if node.op == "tosa.CLAMP":
         bounds = node.attrs["low"], node.attrs["high"]
         return float(np.clip(low, *bounds)), float(np.clip(high, *bounds))
+    is_masked = statistics[node.inputs[index]].low <= MASKED
+    if is_masked and node.op in ("tosa.MAXIMUM", "tosa.REDUCE_MAX") and statistics[node].low > MASKED:
+        seen = statistics[node]  # What lies far below every maximum never wins.
+        return max(low, 2 * min(seen.low, 0) - max(seen.high, 0)), high
+    if is_masked and node.op == "tosa.SUB" and index == 0:
+        other = statistics[node.inputs[1]]
+        return low + min(other.low, 0) * 1.5, high + max(other.high, 0) * 1.5
     if only_selects(node):
         return own
     if factor := positive_factor(node):

@@ -9,6 +9,7 @@ import numpy as np
 from armpipe import api
 
 CHUNK = 8  # Steps. More would save few fetches, and hold all their gates in RAM.
+MOST_STEPS = 4096  # Over all layers and directions. Each becomes a dozen operators.
 
 State = list[api.Node]
 
@@ -89,6 +90,11 @@ def lower_sequence(
     each = len(params) // (num_layers * directions)
     sequence = b.move_axis(x, int(batch_first), 0)
     steps, batch = sequence.shape[:2]
+    if (total := steps * num_layers * directions) > MOST_STEPS:
+        raise api.ArmpipeError(
+            f"a recurrent layer has {total:,} steps to unroll, and the limit is {MOST_STEPS:,}; "
+            "export a few steps, with the state in buffers, and call the model repeatedly"
+        )
     finals = []
     for depth in range(num_layers):
         outputs = []
