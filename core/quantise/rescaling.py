@@ -39,7 +39,7 @@ def _reach(x: Node) -> float | Array:
         case "tosa.ADD" | "tosa.SUB":
             return sum(sizes)
         case "tosa.MUL":
-            return sizes[0] * sizes[1] / 2.0 ** x.attrs.get("shift", 0)
+            return sizes[0] * sizes[1] / 2.0 ** int(x.attrs.get("shift", 0))
         case "tosa.MATMUL":
             return sizes[0] * sizes[1] * x.inputs[0].shape[-1]
         case "tosa.REDUCE_SUM":

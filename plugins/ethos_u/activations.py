@@ -16,7 +16,8 @@ def activations_side_by_side(b: api.Builder, node: api.Node) -> api.Node | None:
     """g(transpose(f(x))) -> transpose(g(f(x))). Vela fuses all three, but it does keep neighbours apart."""
     if not (steps := activation(node)):
         return None
-    (x,), moves = steps[0].inputs, []
+    (x,) = steps[0].inputs
+    moves: list[api.Node] = []
     while x.op in (*REORDERING, "tosa.RESHAPE", "tosa.IDENTITY") and b.used_once(x):
         moves.insert(0, x)
         (x,) = x.inputs

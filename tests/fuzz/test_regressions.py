@@ -31,6 +31,12 @@ outputs = [aten.avg_pool2d(v0, [2, 1], [3, 5], [0, 0], True), aten.max_pool2d(v0
     assert not check(script, U55, effort=0).build.report["cpu_ops"]
 
 
+def test_weights_may_be_reversed_along_an_axis_of_one():
+    script = """v0 = given(0, [4, 1, 1], 1.0, 0)
+outputs = [aten.conv_transpose1d(v0, fixed(1, [1, 1, 3], 0.5, 0), None, [2], [0], [1], 1, [2])]"""
+    check(script, U55, effort=0)
+
+
 def test_a_causal_mask_holds_against_large_scores():
     script = """v0 = given(0, [6, 6, 4], 1e4, 4e3)
 outputs = [aten.scaled_dot_product_attention(v0, v0, v0, None, 0.0, True)]"""
