@@ -128,7 +128,7 @@ def _natural(name: str) -> list[Any]:
 def _load(path: Path) -> Any:
     try:
         if not zipfile.is_zipfile(path):
-            return np.lib.format.open_memmap(path, "r")
+            return np.lib.format.open_memmap(path, "r")  # type: ignore[no-untyped-call]
         with zipfile.ZipFile(path) as archive:
             limits.NPZ_FILE.check(path, sum(member.file_size for member in archive.infolist()))
             return {name.removesuffix(".npy"): _member(archive, name) for name in archive.namelist()}
@@ -139,10 +139,10 @@ def _load(path: Path) -> Any:
         raise ArmpipeError(f"{path} is no .npz or .npy file of numbers ({cause}); write it with numpy.savez") from None
 
 
-def _member(archive: zipfile.ZipFile, name: str) -> Array:
+def _member(archive: zipfile.ZipFile, name: str) -> Any:
     with archive.open(name) as file:
         try:
-            return np.lib.format.read_array(file, allow_pickle=False)
+            return np.lib.format.read_array(file, allow_pickle=False)  # type: ignore[no-untyped-call]
         except MemoryError:  # The archive's own size has been checked.
             raise ValueError(f"the header of {name} claims more than it holds") from None
 

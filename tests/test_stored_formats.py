@@ -1,0 +1,73 @@
+"""Files that the first release wrote, which every later one must read. Never write fixtures/format_1 again."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import armpipe
+from helpers import U55, cli
+
+STORED = Path(__file__).parent / "fixtures" / "format_1"
+
+
+class Accumulator(nn.Module):
+    """The stored build's model: two partitions with CPU work between them, and state."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.last = nn.Linear(4, 4), nn.Linear(4, 2)
+        self.register_buffer("total", torch.zeros(1, 4))
+        for parameter in self.parameters():
+            parameter.data = torch.arange(parameter.numel()).cos().reshape(parameter.shape) / 2
+
+    def forward(self, x):
+        self.total.copy_(self.total / 2 + self.first(x))
+        return self.last(self.total.cumsum(1))
+
+
+SAMPLES = torch.arange(64.0).sin().reshape(16, 1, 4)
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return Path(shutil.copytree(STORED / "build", tmp_path / "build"))
+
+
+def test_a_stored_build_gives_what_it_gave(folder):
+    build = armpipe.Build.load(folder)
+    assert build.report["cpu_ops"] and build.report["state"]
+    (outputs,) = build.run(SAMPLES)
+    np.testing.assert_array_equal(outputs, np.load(STORED / "outputs.npy"))
+    model = Accumulator()
+    np.testing.assert_allclose(outputs, [model(x).detach() for x in SAMPLES], atol=0.05)
+
+
+def test_a_stored_build_can_be_explained_and_emitted(folder):
+    explained = cli("explain", folder)
+    assert explained.returncode == 0, explained.stderr
+    assert "aten.cumsum" in explained.stdout
+    build = armpipe.Build.load(folder)
+    assert {Path(name).suffix for name in build.emit("c").files.keys() - build.files.keys()} >= {".c", ".h"}
+
+
+@pytest.mark.parametrize("recipe", ["recipe.toml", "build/recipe.toml"])
+def test_a_stored_recipe_means_what_it_meant(recipe):
+    build = armpipe.compile(Accumulator(), (SAMPLES[0],), target=U55, calibration=SAMPLES, recipe=STORED / recipe)
+    (given,), (result,) = build.report["inputs"], build.report["outputs"]
+    assert (given["scale"], given["zero_point"], result["dtype"]) == (2**-7, -1, "int16")
+    assert (build.report["name"], list(build.report["cpu_ops"].values())) == ("stored", [1])
+
+
+def test_a_newer_format_is_refused_by_name(folder):
+    report, recipe = folder / "report.json", folder / "recipe.toml"
+    report.write_text(json.dumps(json.loads(report.read_text()) | {"format": 99}))
+    recipe.write_text(recipe.read_text().replace("format = 1", "format = 99"))
+    with pytest.raises(armpipe.ArmpipeError, match=r"report.json has format 99.*upgrade armpipe"):
+        armpipe.Build.load(folder)
+    with pytest.raises(armpipe.ArmpipeError, match=r"recipe.toml.*has format 99.*upgrade armpipe"):
+        armpipe.compile(Accumulator(), (SAMPLES[0],), target=U55, recipe=recipe)
