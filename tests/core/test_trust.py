@@ -131,3 +131,27 @@ def test_a_stored_call_cannot_read_a_file(tmp_path):
 def test_a_model_exported_on_a_gpu_loads_without_one(tmp_path, members):
     on_gpu = {name: with_value(members[name], "device", {"type": "cuda", "index": 0}) for name in (GRAPH, WEIGHTS)}
     assert not armpipe.compile(saved(tmp_path, members | on_gpu), target=FP).report["cpu_ops"]
+
+
+class Ordinary(nn.Module):
+    """It has what honest files hold, and the filter must pass."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleDict({"größe 1-a": nn.Linear(6, 6)})
+        self.offset = torch.ones(6)
+
+    def forward(self, x, *, gain):
+        with torch.no_grad():
+            y = self.layers["größe 1-a"](x) + self.offset
+        y = torch.cond(gain.sum() > 0, torch.sin, torch.cos, (y,)) * ((x > -1) & (x < 1))
+        rows = x.shape[0]
+        return y[: (rows + 1) // 2] * rows**0.5 / max(rows % 3, 1)
+
+
+def test_an_ordinary_file_passes(tmp_path):
+    model, x, gain = Ordinary(), torch.randn(8, 6), torch.ones(2)
+    dynamic = {"x": {0: torch.export.Dim.AUTO}, "gain": None}
+    path = saved(tmp_path, members_of(torch.export.export(model, (x,), {"gain": gain}, dynamic_shapes=dynamic)))
+    (values,) = armpipe.compile(path, target=FP).run((x[None], gain[None]))
+    np.testing.assert_allclose(values[0], model(x, gain=gain), rtol=1e-4, atol=1e-5)
