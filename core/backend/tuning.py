@@ -130,7 +130,7 @@ class Tuner:
         jobs = {}
         for index, graph in enumerate(graphs):
             try:
-                if _outline(graph) not in self._tried_forms:
+                if graph is not base.graph and _outline(graph) not in self._tried_forms:
                     jobs[index] = graph, self._emit(graph), base.stream.flags
             except Rejected:
                 continue

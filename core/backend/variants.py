@@ -39,10 +39,11 @@ def _rewritten(editor: Editor, rewrite: Rewrite, graph: Graph, wanted: Wanted) -
         result: Node | None = rewrite.function(b, node) if node in existing and wanted(node.origin) else None
         return result
 
-    rewriter = finisher(graph, editor, [replace(rewrite, function=once)])
+    rewriter = editor.rewriter(graph, [replace(rewrite, function=once)])
     existing = set(rewriter.nodes)
     try:
-        return rewriter.run()
+        changed = rewriter.run()
+        return finisher(changed, editor).run() if rewriter.applied else graph
     except Rejected:
         return graph  # An optional form that cannot be built is no reason to leave a layer on the CPU.
 

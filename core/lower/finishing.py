@@ -1,6 +1,5 @@
 """The last steps before a partition is written: what its target demands, and the checks that it may be."""
 
-from collections.abc import Iterable
 from dataclasses import replace
 
 from ..errors import Rejected, blamed_on
@@ -46,8 +45,8 @@ def finish(graph: Graph, editor: Editor) -> Graph:
     return check(finisher(graph, editor).run(), editor)
 
 
-def finisher(graph: Graph, editor: Editor, extra: Iterable[Rewrite] = ()) -> Rewriter:
-    return editor.rewriter(graph, [*_RULES, *editor.plugin_rewrites(final=True), *extra])
+def finisher(graph: Graph, editor: Editor) -> Rewriter:
+    return editor.rewriter(graph, [*_RULES, *editor.plugin_rewrites(final=True)])
 
 
 def check(graph: Graph, editor: Editor) -> Graph:

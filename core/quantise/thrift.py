@@ -20,6 +20,7 @@ from .scheme import Schemes
 
 _POOR_DB = 20.0
 _RESCUE_SHARE = 0.03  # Of the estimated work.
+_WORTH_RESCUING = 0.2  # Of the noise: about a decibel.
 _COARSEST = 6.0  # Leaves some forty codes, in case the estimate of a layer's effect is too low.
 _SMALLEST_LAYER = 2048  # Weights. Fewer save nothing worth a risk.
 
@@ -50,7 +51,7 @@ def _rescue(plan: Plan) -> list[bargains.Bargain]:
         keeps_peak = 2 * bargain.largest <= largest
         if bargain.noise > 0.03 * noise and is_affordable and keeps_peak and free.issuperset(bargain.places):
             chosen.append(bargain)
-    return chosen
+    return chosen if sum(bargain.noise for bargain in chosen) > _WORTH_RESCUING * noise else []
 
 
 def _coarsening(plan: Plan, decibels: float) -> dict[Node, float]:
