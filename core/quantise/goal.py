@@ -18,7 +18,6 @@ from . import widening
 from .calibration import Calibrated
 from .scheme import Schemes
 
-_MARGIN_DB = 0.5  # The calibration data flatters a model that was fitted to it.
 _JUDGED_SAMPLES = 8  # At least; small models get more.
 _METRIC_SAMPLES = 256
 
@@ -44,7 +43,8 @@ def reach(
             own = actual[: len(expected)]
             return float(options.metric(expected, own)) if options.metric else min(map(selfcheck.sqnr, expected, own))
 
-        wanted = goal + (0 if options.metric else _MARGIN_DB)
+        # Calibration data flatters a model that was fitted to it, the more so the less there is.
+        wanted = goal + (0 if options.metric else 0.5 + min(16 / len(data[0]), 1))
         found = widening.search(calibrated, schemes, editor, [*few, *states], score, wanted)
     result = build(found.recipe)
     before = build(schemes.recipe) if found.recipe is not schemes.recipe and editor.target.is_npu else result

@@ -61,7 +61,8 @@ def _coarsening(plan: Plan, decibels: float) -> dict[Node, float]:
     for conv, share in _weight_noises(plan).items():
         weight = conv.inputs[1]
         noise[weight] += share
-        is_free = plan.weights[weight].given_scales is None and plan.schemes(conv.origin).weights is DType.INT8
+        scheme = plan.schemes(conv.origin)
+        is_free = plan.weights[weight].given_scales is None and scheme.weights is scheme.activations is DType.INT8
         if is_free and weight.size >= _SMALLEST_LAYER and share > 0:
             eligible.add(weight)
     total = sum(bargains.rounding_noises(plan).values())
