@@ -55,6 +55,11 @@ def scale_inputs(conv: Node, factors: Array) -> Array:
     return scaled
 
 
+def all_constant(b: Builder, node: Node) -> Node | None:
+    """f(constants) -> constant, once other rules have cut away all that varied"""
+    return b.like(node) if node.inputs and all(operand.is_constant for operand in node.inputs) else None
+
+
 def constant_last(b: Builder, node: Node) -> Node | None:
     """c + x -> x + c"""
     return b.like(node, *node.inputs[::-1]) if node.inputs[0].is_constant else None
@@ -178,6 +183,7 @@ def affine_as_depthwise(b: Builder, node: Node) -> Node | None:
 
 
 RULES = [
+    Rewrite(list(OPERATORS), all_constant),
     Rewrite((ADD, MUL, "tosa.MAXIMUM", "tosa.MINIMUM"), constant_last),
     Rewrite("tosa.SUB", subtract_as_add),
     Rewrite("tosa.NEGATE", negate_as_multiply),

@@ -29,8 +29,6 @@ def torch_type(dtype: DType) -> torch.dtype:
 
 def to_torch(values: Array) -> Tensor:
     values = np.require(values, requirements=["C", "W"])
-    if min(values.strides, default=0) < 0:  # A reversed axis of one element still counts as contiguous.
-        values = values.copy()
     if values.dtype == DType.BF16.numpy:
         return torch.from_numpy(values.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(values)

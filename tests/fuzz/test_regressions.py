@@ -37,6 +37,14 @@ outputs = [aten.conv_transpose1d(v0, fixed(1, [1, 1, 3], 0.5, 0), None, [2], [0]
     check(script, U55, effort=0)
 
 
+@pytest.mark.parametrize("target", [FP, U55])
+def test_what_reads_only_the_constant_part_of_a_tensor_is_folded(target):
+    script = """v0 = given(0, [1, 3], 1.0, 0)
+v1 = aten.slice(aten.cat([fixed(1, [2, 3], 1.0, 0), v0]), 0, 0, 2)
+outputs = [aten.hardsigmoid(v1), aten.add(v0, aten.softmax(aten.linear(v1, fixed(2, [3, 3], 1.0, 0)), 1))]"""
+    check(script, target)
+
+
 def test_a_causal_mask_holds_against_large_scores():
     script = """v0 = given(0, [6, 6, 4], 1e4, 4e3)
 outputs = [aten.scaled_dot_product_attention(v0, v0, v0, None, 0.0, True)]"""

@@ -105,6 +105,8 @@ class Nodes:
     def const(self, values: ArrayLike, dtype: DType = DType.FP32, *, steps: ArrayLike | None = None) -> Node:
         """A constant. Integers must fit their type. Values that are already quantised keep their scales, `steps`."""
         array, dtype = np.asarray(values), self.held_as(dtype)
+        if min(array.strides, default=0) < 0:  # Torch cannot read a reversed view.
+            array = array.copy()
         low, high = dtype.limits
         if dtype.is_integer and array.size and not low <= array.min() <= array.max() <= high:
             raise Declined(f"a constant from {array.min()} to {array.max()} does not fit {dtype}")
