@@ -53,8 +53,8 @@ def compile_model(model: Any, example_inputs: Any, calibration: Any, request: Re
     schemes = Schemes(request.recipe, program)
     schemes.check(request.target)
     data = _calibration_data(program, calibration, request)
-    job = _Job(request, program, schemes, data, Editor(request.target, request.plugins), progress)
-    job.has_real_data = calibration is not None
+    editor = Editor(request.target, request.plugins)
+    job = _Job(request, program, schemes, data, editor, progress, has_real_data=calibration is not None)
 
     on_cpu = schemes.kept_on_cpu()
     while True:
@@ -101,7 +101,7 @@ class _Job:
     data: Samples | None
     editor: Editor
     progress: Progress
-    has_real_data: bool = True
+    has_real_data: bool
 
     def attempt(self, on_cpu: dict[Origin, str]) -> Build:
         """One pass down the line. It ends in `Rejected` if further layers must stay on the CPU."""

@@ -4,7 +4,6 @@ A tensor has one scale, so its small channels get few codes. Where convolutions 
 all between commutes with scaling, the writer can enlarge it and the reader shrink it again at no cost.
 """
 
-import math
 from collections.abc import Iterator
 
 import numpy as np
@@ -120,7 +119,7 @@ def _carried_operands(node: Node) -> Iterator[Node]:
     x, last, attrs = node.inputs[0], node.rank - 1, node.attrs
     keeps_channels = x.shape[-1:] == node.shape[-1:]
     match node.op.partition(".")[2]:
-        case "CLAMP" if attrs["low"] in (0, -math.inf) and attrs["high"] > 0:
+        case "CLAMP" if attrs["low"] == 0 < attrs["high"]:
             yield x  # An upper bound stays where it is: no enlarged channel reaches past the tensor's range.
         case "CONCAT":
             yield from node.inputs

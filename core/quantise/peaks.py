@@ -9,6 +9,7 @@ from .survey import Peaks
 _DEPTH = {DType.INT8: 7.0, DType.INT16: 13.0}
 # How far the rows' peaks may lie apart for one constant to stand in for all, as that costs the lower rows bits.
 _SPREAD = {DType.INT8: 1.5, DType.INT16: 4.0}
+_UNSEEN_SHARE = 0.25  # Of that spread, by which a new row may peak below all that were seen.
 _ROWS_TO_TRUST = 2000
 _WORTH_SAVING = 4096  # Elements; the maximum of fewer is cheap.
 _RANGE_OF_8_BITS = 14.0
@@ -19,7 +20,7 @@ def resolve_peak(b: Builder, node: Node, x: Node, peaks: Peaks, dtype: DType) ->
     if not peaks.rows:
         return b.sub(x, b.reduce("MAX", x, node.attrs["axis"]))
     # Saturating what cannot matter keeps a mask's huge values from setting any scale.
-    floor = peaks.lowest - _DEPTH[dtype]
+    floor = peaks.lowest - _DEPTH[dtype] - _UNSEEN_SHARE * (peaks.highest - peaks.lowest)
     if peaks.bottom < floor:
         x = b.clamp(x, low=floor)
     typical = peaks.total / peaks.rows

@@ -19,6 +19,14 @@ def test_unequal_channels_are_equalised():
     check(nn.Sequential(first, nn.ReLU(), second), normal(1, 4, 8, 8), target=U85, db=27)
 
 
+def test_an_upper_bound_stays_in_place_when_the_largest_values_are_negative():
+    first, second = nn.Conv2d(2, 2, 1, bias=False), nn.Conv2d(2, 2, 1, groups=2, bias=False)
+    first.weight.data = torch.tensor([[-20.0, 0], [0, 3]])[..., None, None]
+    second.weight.data = torch.tensor([0.1, 1])[:, None, None, None]
+    model = Function(lambda first, second, x: second(first(x).clamp(max=4)), first, second)
+    check(model, torch.rand(32, 1, 2, 8, 8), target=U85)
+
+
 def test_a_bottleneck_of_alike_channels_is_stored_in_a_better_basis():
     first, second = nn.Linear(16, 8, bias=False), nn.Linear(8, 16, bias=False)
     first.weight.data += 2 * torch.randn(16)
