@@ -68,7 +68,7 @@ class Distribution:
     @classmethod
     def of(cls, values: Array) -> "Distribution":
         distribution = cls()
-        distribution.add(torch.tensor(values, dtype=torch.float32)[None])
+        distribution.add(torch.from_numpy(np.array(values, np.float32, order="C"))[None])
         return distribution
 
 
