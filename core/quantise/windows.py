@@ -48,7 +48,7 @@ def window_of_operand(node: Node, index: int, own: Window, statistics: Statistic
     if node.op == "tosa.CLAMP":
         bounds = node.attrs["low"], node.attrs["high"]
         return float(np.clip(low, *bounds)), float(np.clip(high, *bounds))
-    is_masked = statistics[node.inputs[index]].low <= MASKED
+    is_masked = kind_of(node) is not Kind.CONVOLUTION and statistics[node.inputs[index]].low <= MASKED
     if is_masked and node.op in ("tosa.MAXIMUM", "tosa.REDUCE_MAX") and statistics[node].low > MASKED:
         seen = statistics[node]  # What lies far below every maximum never wins.
         return max(low, 2 * min(seen.low, 0) - max(seen.high, 0)), high
