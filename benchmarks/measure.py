@@ -17,6 +17,7 @@ from armpipe.build.selfcheck import sqnr
 from armpipe.options import Options
 from armpipe.targets import parse
 
+BANDWIDTH = {"ethos-u55": 1, "ethos-u65": 3.75, "ethos-u85": 12}  # Bytes of weights a cycle, on the default boards.
 COSTS = ("cycles", "ram_bytes", "flash_bytes")
 
 
@@ -36,6 +37,8 @@ def measure(case: Path, target: str, options: dict[str, object]) -> dict[str, fl
         **{key: build.report[key] for key in COSTS},
         "untuned": untuned_cycles(build),
         "mac_limit": sum(layer["macs"] for layer in build.report["layers"]) // parse(target).macs,
+        "fetch_limit": sum(part["flash_bytes"] for part in build.report["partitions"])
+        // BANDWIDTH[parse(target).family],
         "sqnr_db": min(map(sqnr, wanted, build.run(case / "inputs.npz"))),
         "whole": not build.report["cpu_ops"],
     }
@@ -49,15 +52,17 @@ def main() -> None:
     arguments = parser.parse_args()
     peers = json.loads(Path(__file__).with_name("executorch.json").read_text()).get(arguments.target, {})
 
-    print("| model | cycles | untuned | MAC limit | cycles / ET | RAM / ET | flash / ET | SQNR | ET's SQNR |")
-    print("|---|" + "--:|" * 8)
+    print("| model | cycles | untuned | MAC limit | fetch limit | cycles/ET | RAM/ET | flash/ET | SQNR | ET's SQNR |")
+    print("|---|" + "--:|" * 9)
     ratios, gains = [], []
     for case in arguments.cases:
         ours, peer = measure(case, arguments.target, arguments.options), peers.get(case.name, {})
         shares = [ours[key] / peer[key] for key in COSTS] if ours["whole"] and "cycles" in peer else []
         ratios += [shares] if shares else []
         gains += [ours["sqnr_db"] - peer["sqnr_db"]] if "sqnr_db" in peer else []
-        counts = [f"{ours[key]:,}" if ours[key] else "-" for key in ("cycles", "untuned", "mac_limit")]
+        counts = [
+            f"{ours[key]:,.0f}" if ours[key] else "-" for key in ("cycles", "untuned", "mac_limit", "fetch_limit")
+        ]
         cells = [
             *counts,
             *([f"{share:.2f}" for share in shares] or "---"),
@@ -67,7 +72,7 @@ def main() -> None:
         print(f"| {case.name} | {' | '.join(map(str, cells))} |", flush=True)
     if ratios:
         means = " | ".join(f"{geometric_mean(column):.2f}" for column in zip(*ratios, strict=True))
-        print(f"| **mean** | | | | {means} | {fmean(gains):+.1f} | |")
+        print(f"| **mean** | | | | | {means} | {fmean(gains):+.1f} | |")
 
 
 if __name__ == "__main__":
