@@ -7,7 +7,7 @@ from functools import partial
 
 from ..errors import Rejected
 from ..ir.graph import Graph, Node, Origin
-from ..lower.finishing import finisher
+from ..lower.finishing import with_final_rewrites
 from ..lower.rules import Editor
 from ..optimise import rows
 from ..records import Rewrite
@@ -43,10 +43,10 @@ def _rewritten(editor: Editor, rewrite: Rewrite, graph: Graph, wanted: Wanted) -
     existing = set(rewriter.nodes)
     try:
         changed = rewriter.run()
-        return finisher(changed, editor).run() if rewriter.applied else graph
+        return with_final_rewrites(changed, editor) if rewriter.applied else graph
     except Rejected:
         return graph  # An optional form that cannot be built is no reason to leave a layer on the CPU.
 
 
 def _reshaped(editor: Editor, split: rows.Split | None, graph: Graph, wanted: Wanted) -> Graph:
-    return finisher(rows.reshape_rows(graph, editor, split, wanted), editor).run()
+    return with_final_rewrites(rows.reshape_rows(graph, editor, split, wanted), editor)

@@ -5,7 +5,6 @@ from dataclasses import replace
 from ..errors import Rejected, blamed_on
 from ..ir.dtypes import DType
 from ..ir.graph import Graph, Node
-from ..ir.rewriting import Rewriter
 from ..optimise import movement
 from ..records import Rewrite, SupportCheck
 from ..targets import U55, U65
@@ -42,11 +41,11 @@ def finish(graph: Graph, editor: Editor) -> Graph:
     """Apply what the target demands. Raises `Rejected` for the layers that it still cannot take."""
     if editor.target.family in (U55, U65):
         graph = booleans_as_bytes(graph, editor)
-    return check(finisher(graph, editor).run(), editor)
+    return check(with_final_rewrites(graph, editor), editor)
 
 
-def finisher(graph: Graph, editor: Editor) -> Rewriter:
-    return editor.rewriter(graph, [*_RULES, *editor.plugin_rewrites(final=True)])
+def with_final_rewrites(graph: Graph, editor: Editor) -> Graph:
+    return editor.rewrite(graph, [*_RULES, *editor.plugin_rewrites(final=True)])
 
 
 def check(graph: Graph, editor: Editor) -> Graph:

@@ -53,7 +53,6 @@ class Quantised:
     noise: dict[Origin, float] = field(
         default_factory=dict
     )  # Each layer's share in the outputs' noise-to-signal ratio.
-    narrow: dict[Node, float] = field(default_factory=dict)  # The same for each real tensor rounded to 8 bits.
     input_axes: Sequence[Shape | None] = ()  # Where a port's axes are in another order than the model's.
     output_axes: Sequence[Shape | None] = ()
     input_unsigned: Sequence[bool] = ()
@@ -75,7 +74,6 @@ class _Quantiser:
         self.exact: dict[Node, Node] = {}  # Tensors that were integers or truth values all along.
         self.held: dict[tuple[Node, DType], Fixed] = {}
         self.results: dict[Node, Fixed] = {}  # What each operator gave, before it was put on its grid.
-        self.narrow: dict[Node, float] = {}
         self.noise: dict[Origin, float] = defaultdict(float)
 
     def run(self, part: Graph) -> Quantised:
@@ -88,9 +86,7 @@ class _Quantiser:
                 raise Rejected({node.origin: str(reason)}) from reason
         outputs = [self._output(node) for node in part.outputs]
         graph = Graph([node for node, _ in inputs], [node for node, _ in outputs])
-        return Quantised(
-            graph, [grid for _, grid in inputs], [grid for _, grid in outputs], dict(self.noise), self.narrow
-        )
+        return Quantised(graph, [grid for _, grid in inputs], [grid for _, grid in outputs], dict(self.noise))
 
     def _input(self, node: Node) -> tuple[Node, Grid | None]:
         grid = self.plan.grid(node) if node.dtype.is_float else None
@@ -178,10 +174,7 @@ class _Quantiser:
         return self.to(value, grid)
 
     def charge(self, node: Node, grid: Grid) -> None:
-        noise = self.plan.rounding_noise(node, grid)
-        self.noise[node.origin] += noise
-        if grid.dtype is INT8:
-            self.narrow[node] = noise
+        self.noise[node.origin] += self.plan.rounding_noise(node, grid)
 
     def constant(self, node: Node, grid: Grid) -> Fixed:
         return Fixed.on(self.b.const(grid.encode(node.value), grid.dtype), grid)
