@@ -24,18 +24,18 @@ import numpy as np
 import torch
 
 import armpipe
-from armpipe.accuracy.sqnr import sqnr
-from armpipe.build.assemble import Names
-from armpipe.build.evaluation import stacked
-from armpipe.frontend import samples
+from armpipe.artifact.assemble import Names
+from armpipe.data import samples
+from armpipe.extension.records.operators import Rewrite
+from armpipe.extension.registry import installed
 from armpipe.frontend.loading import exported_program
-from armpipe.interpret import chunks, interpret
 from armpipe.ir.dtypes import Array, DType
 from armpipe.ir.graph import Graph, Node, runs_on_cpu
-from armpipe.legalise.finishing import finish
-from armpipe.lower.editor import Editor
-from armpipe.optimise import rows
-from armpipe.partition import partition
+from armpipe.passes.interpret import chunks, interpret
+from armpipe.passes.legalise.finishing import finish
+from armpipe.passes.lower.editor import Editor
+from armpipe.passes.optimise import rows
+from armpipe.passes.partition import partition
 from armpipe.pipeline import Pipeline
 from armpipe.quantise import plan, prepare, qparams, ranges
 from armpipe.quantise.calibrate import observers
@@ -44,8 +44,8 @@ from armpipe.quantise.planner import make_plan
 from armpipe.quantise.precision import assign, wide
 from armpipe.quantise.transforms import equalisation, ratios, smoothquant, softmax, standardisation
 from armpipe.quantise.weights import gptq, rate_distortion
-from armpipe.records.operators import Rewrite
-from armpipe.registry import installed
+from armpipe.runtime.accuracy.sqnr import sqnr
+from armpipe.runtime.evaluation import stacked
 from armpipe.tosa.evaluate import to_numpy
 from armpipe_plugins.backends.ethos_u.tune import search
 

@@ -11,9 +11,9 @@ from statistics import fmean, geometric_mean
 import numpy as np
 
 import armpipe
-from armpipe.accuracy.sqnr import sqnr
-from armpipe.options import Options
-from armpipe.registry import installed
+from armpipe.config.options import Options
+from armpipe.extension.registry import installed
+from armpipe.runtime.accuracy.sqnr import sqnr
 from armpipe_plugins.backends.ethos_u.board import Board
 from armpipe_plugins.backends.ethos_u.vela.compiler import compile_tosa
 from armpipe_plugins.backends.ethos_u.vela.process import CacheOverflow

@@ -5,10 +5,10 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from .build.result import Build
+from .build import Build
+from .config.progress import Progress
 from .errors import ArmpipeError
-from .progress import Progress
-from .request import Request
+from .extension.request import Request
 
 __all__ = ["ArmpipeError", "Build", "__version__", "compile"]
 __version__ = version("armpipe")

@@ -3,14 +3,21 @@
 from collections.abc import Sequence
 from typing import Any
 
+from .config.targets import ETHOS_U, FLOAT, QUANTISED, TOSA_0_80, TOSA_1_0, U55, U65, U85, VGF, Capabilities, Target
 from .errors import ArmpipeError, Declined, Rejected
-from .hookspecs import hookimpl
-from .ir.allocation import Lifetime, allocate
-from .ir.dtypes import Array, DType
-from .ir.graph import Graph, Node, Origin
-from .ir.ports import Port
-from .records.backends import Backend, Board, Compiled, Estimate, Form, Job, Operation, Options, Partition, Repair
-from .records.formats import (
+from .extension.records.backends import (
+    Backend,
+    Board,
+    Compiled,
+    Estimate,
+    Form,
+    Job,
+    Operation,
+    Options,
+    Partition,
+    Repair,
+)
+from .extension.records.formats import (
     Buffer,
     CpuStep,
     Firmware,
@@ -24,8 +31,12 @@ from .records.formats import (
     State,
     Task,
 )
-from .records.operators import ANY_TYPE, FLOATS, INTEGERS, Kernel, Rewrite, SupportCheck, Visitor
-from .targets import ETHOS_U, FLOAT, QUANTISED, TOSA_0_80, TOSA_1_0, U55, U65, U85, VGF, Capabilities, Target
+from .extension.records.operators import ANY_TYPE, FLOATS, INTEGERS, Kernel, Rewrite, SupportCheck, Visitor
+from .hookspecs import hookimpl
+from .ir.allocation import Lifetime, allocate
+from .ir.dtypes import Array, DType
+from .ir.graph import Graph, Node, Origin
+from .ir.ports import Port
 from .tosa.builder import Builder, Operand, pairs
 from .tosa.reference import run_samples as run_tosa
 from .tosa.writer import write as write_tosa

@@ -5,21 +5,21 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from .build import page
-from .build.result import Build, built_by, with_formats_of
-from .build.warnings import ABOUT_ACCURACY
+from .build import Build, built_by, with_formats_of
+from .config.progress import Progress
+from .data import samples
+from .data.sources import is_path
 from .errors import ArmpipeError
-from .frontend import samples
-from .frontend.data.sources import is_path
+from .extension.request import Request
 from .frontend.loading import exported_methods
 from .frontend.program import import_program
 from .frontend.sizes import Sized, at_sizes
-from .methods.pipelines import compile_methods
-from .methods.programs import about_method
-from .methods.reporting import as_method
 from .pipeline import compile_model
-from .progress import Progress
-from .request import Request
+from .report import page
+from .report.methods import as_method
+from .report.warnings import ABOUT_ACCURACY
+from .runtime.programs import about_method
+from .search.pipelines import compile_methods
 
 _SURVEY_SAMPLES = 2
 

@@ -9,9 +9,9 @@ from collections.abc import Iterable
 
 import pluggy
 
-from .records.backends import Backend
-from .records.formats import Format
-from .records.operators import Kernel, Rewrite, SupportCheck, Visitor
+from .extension.records.backends import Backend
+from .extension.records.formats import Format
+from .extension.records.operators import Kernel, Rewrite, SupportCheck, Visitor
 
 hookspec = pluggy.HookspecMarker("armpipe")
 hookimpl = pluggy.HookimplMarker("armpipe")

@@ -12,57 +12,57 @@ from typing import Any
 
 from torch.export import ExportedProgram
 
-from . import recipe as recipes
-from .build import offload
-from .build.assemble import Assembly, Names, Part, assemble
-from .build.budget import require_fit
-from .build.compression import CompressionGoal, compressed_recipe
-from .build.data import calibration_data, with_column_names
-from .build.goal import Goal, Rescue, stored_search, with_search
-from .build.port_forms import with_port_forms
-from .build.probes import probes_of
-from .build.repairs import MOST_REPAIRS, Repaired, entries, kept_for_a_report
-from .build.report import write_report
-from .build.resources import with_costs
-from .build.result import Build, built_by
-from .build.schema import Accuracy, Search, Verification
-from .build.selfcheck import Seen, SelfCheck
-from .build.widening import Widening
-from .compress.fitting import Compressor
-from .compress.settings import not_judged
+from .artifact.assemble import Assembly, Names, Part, assemble
+from .artifact.budget import require_fit
+from .artifact.firmware.host import Host
+from .artifact.job import PartitionJob, compile_with
+from .artifact.repairs import MOST_REPAIRS, Repaired, entries, kept_for_a_report
+from .artifact.resources import with_costs
+from .artifact.schema import Accuracy, Search, Verification
+from .build import Build, built_by
+from .config import recipe as recipes
+from .config.options import Options
+from .config.progress import Progress
+from .config.recipe import Recipe
+from .config.targets import Target
+from .data.samples import Samples
 from .errors import ArmpipeError, Rejected
-from .firmware.host import Host
+from .extension.records.backends import Compiled, Estimate
+from .extension.request import Request
 from .frontend.images import with_image_input
 from .frontend.loading import exported_program
 from .frontend.program import Program, import_program
-from .frontend.samples import Samples
 from .ir.graph import Graph, Node, Origin, runs_on_cpu
 from .ir.text import as_text
-from .job import PartitionJob, compile_with
-from .legalise.edges import with_edges
-from .legalise.finishing import finish
-from .lower.editor import Editor
-from .lower.pinning import lower_with_pins
-from .optimise.stage import optimise
-from .options import Options
-from .overflow import require_int32
-from .partition import CpuGraph, partition
-from .progress import Progress
+from .passes.legalise.finishing import finish
+from .passes.lower.editor import Editor
+from .passes.lower.pinning import lower_with_pins
+from .passes.optimise.stage import optimise
+from .passes.overflow import require_int32
+from .passes.partition import CpuGraph, partition
 from .quantise.calibrate.masks import with_masks_in_use
+from .quantise.compress.fitting import Compressor
+from .quantise.compress.settings import not_judged
 from .quantise.config import Schemes
 from .quantise.convert.operators import Quantised, quantise
+from .quantise.edges import with_edges
 from .quantise.plan import Plan
 from .quantise.planner import make_plan
 from .quantise.prepare import Calibrated, Subject, calibrate
 from .quantise.prequantised import require_scales
 from .quantise.qparams import QParams
-from .recipe import Recipe
-from .records.backends import Compiled, Estimate
-from .request import Request
+from .report.writing import write_report
+from .runtime.calibration import calibration_data, with_column_names
 from .runtime.execution import has_stream
 from .runtime.float_model import float_model
+from .runtime.probes import probes_of
+from .runtime.selfcheck import Seen, SelfCheck
 from .runtime.verification import Difference, digest, first_difference
-from .targets import Target
+from .search import offload
+from .search.compression import CompressionGoal, compressed_recipe
+from .search.goal import Goal, Rescue, stored_search, with_search
+from .search.port_forms import with_port_forms
+from .search.widening import Widening
 
 PortNames = tuple[list[str], list[str]]
 

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from .config.options import require_choice
 from .errors import ArmpipeError
 from .frontend.importer import origin_of
-from .options import require_choice
 
 try:
     from torchao.quantization import pt2e as observers

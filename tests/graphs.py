@@ -5,14 +5,15 @@ from unittest.mock import patch
 
 import numpy as np
 
-from armpipe import ArmpipeError, registry
+from armpipe import ArmpipeError
+from armpipe.artifact.job import PartitionJob
+from armpipe.config.options import Options
+from armpipe.config.progress import Progress
+from armpipe.extension import registry
 from armpipe.ir.dtypes import DType
 from armpipe.ir.graph import INPUT, Graph, Node, Origin, walk
-from armpipe.job import PartitionJob
-from armpipe.legalise.finishing import _int16_joined_as_int32
-from armpipe.lower.editor import Editor
-from armpipe.options import Options
-from armpipe.progress import Progress
+from armpipe.passes.legalise.finishing import _int16_joined_as_int32
+from armpipe.passes.lower.editor import Editor
 from armpipe.tosa import reference
 from armpipe_plugins.backends.ethos_u.board import Board
 from armpipe_plugins.backends.ethos_u.executor import run_archive

@@ -8,9 +8,9 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 import armpipe
-from armpipe.accuracy.sqnr import sqnr
-from armpipe.build.result import backend_of
-from armpipe.firmware import reading
+from armpipe.artifact.firmware import reading
+from armpipe.build import backend_of
+from armpipe.runtime.accuracy.sqnr import sqnr
 from armpipe.tosa import reference
 
 U55, U65, U85 = "ethos-u55-128", "ethos-u65-256", "ethos-u85-256"

@@ -18,8 +18,8 @@ import torch
 from torch.utils import _pytree as pytree
 
 import armpipe
-from armpipe.accuracy.sqnr import sqnr
 from armpipe.errors import PluginError
+from armpipe.runtime.accuracy.sqnr import sqnr
 from helpers import FP, Function, as_array
 
 VERDICTS = ("right", "coarse", "declined", "wrong", "crashed", "skipped")

@@ -6,7 +6,7 @@ from unittest import mock
 import torch
 from torch import nn
 
-from armpipe.registry import Registry
+from armpipe.extension.registry import Registry
 
 
 @contextmanager

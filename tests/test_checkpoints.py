@@ -12,8 +12,8 @@ from torchao.quantization.granularity import PerAxis, PerGroup
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e, prepare_qat_pt2e
 
 import armpipe
-from armpipe.accuracy.sqnr import sqnr
 from armpipe.pt2e import Quantizer
+from armpipe.runtime.accuracy.sqnr import sqnr
 from armpipe.tosa import reader
 from helpers import FP, U55, U85, check, expected, normal
 

@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from armpipe import registry
 from armpipe.api import SupportCheck
-from armpipe.legalise.finishing import finish
+from armpipe.extension import registry
+from armpipe.passes.legalise.finishing import finish
 from armpipe.tosa import reference
 from armpipe_plugins.backends.ethos_u.executor import StreamError, run_archive
 from armpipe_plugins.backends.ethos_u.vela.process import VelaError

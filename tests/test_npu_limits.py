@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from armpipe.errors import Rejected
-from armpipe.legalise.finishing import finish
+from armpipe.passes.legalise.finishing import finish
 from armpipe.tosa import reference
 from armpipe_plugins.backends.ethos_u.vela.process import VelaError
 from graphs import (

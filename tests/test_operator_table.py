@@ -3,7 +3,7 @@
 from collections import defaultdict
 from pathlib import Path
 
-from armpipe import catalogue, registry
+from armpipe.extension import catalogue, registry
 
 ROOT = Path(__file__).parent.parent
 PAGE = ROOT / "docs" / "operators.md"

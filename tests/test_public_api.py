@@ -13,7 +13,7 @@ import typer
 
 from armpipe import hookspecs
 from armpipe.cli import app
-from armpipe.options import Options
+from armpipe.config.options import Options
 
 PROMISES = Path(__file__).parent / "fixtures" / "public_api.txt"
 MODULES = ("armpipe", "armpipe.api", "armpipe.testing", "armpipe.pt2e", "armpipe.language")

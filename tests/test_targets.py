@@ -11,7 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from armpipe import ArmpipeError, registry
+from armpipe import ArmpipeError
+from armpipe.extension import registry
 from armpipe.ir.ports import Port
 from armpipe.tosa import reference, writer
 from armpipe_plugins.backends.tosa_files import legacy

@@ -10,8 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from armpipe import registry
-from armpipe.options import Options
+from armpipe.config.options import Options
+from armpipe.extension import registry
 from armpipe.tosa import reader, reference
 from armpipe_plugins.backends.ethos_u import hardware
 from armpipe_plugins.backends.ethos_u.board import Board

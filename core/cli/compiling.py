@@ -9,11 +9,11 @@ from typing import Annotated, Any
 
 import typer
 
-from ..build import folder
-from ..build.summary import placement, summary
+from ..artifact import folder
+from ..config.options import STAGES, Options
 from ..errors import ArmpipeError
-from ..options import STAGES, Options
-from ..request import Request
+from ..extension.request import Request
+from ..report.summary import placement, summary
 from .console import AsJson, Quiet, print_json, progress, results, target_names, warn
 from .methods import calibration_of
 from .preprocessing import with_preprocessing

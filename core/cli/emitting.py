@@ -5,11 +5,11 @@ from typing import Annotated
 
 import typer
 
-from ..build import folder
-from ..build.result import Build
-from ..build.summary import requirements
+from ..artifact import folder
+from ..build import Build
 from ..errors import ArmpipeError
-from ..firmware.formats import check_formats
+from ..extension.format_names import check_formats
+from ..report.summary import requirements
 from .console import AsJson, Quiet, diagnostics, print_json, results
 
 

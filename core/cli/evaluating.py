@@ -7,14 +7,14 @@ from typing import Annotated, Any
 import typer
 from rich.progress import track
 
-from ..build import folder
-from ..build.result import Build, backend_of, dataset_for, evaluated
-from ..build.summary import evaluation
-from ..build.verifying import is_as_verified
+from ..artifact import folder
+from ..build import Build, backend_of, dataset_for, evaluated
+from ..data.samples import Preprocessing
 from ..errors import ArmpipeError
-from ..frontend.samples import Preprocessing
+from ..report.summary import evaluation
 from ..runtime.execution import has_stream
 from ..runtime.methods import chosen
+from ..runtime.stored import is_as_verified
 from .console import AsJson, Quiet, diagnostics, print_json, results, warn
 from .methods import Method, function_named
 from .preprocessing import with_preprocessing

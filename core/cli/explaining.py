@@ -6,12 +6,12 @@ from typing import Annotated, Any
 
 import typer
 
-from ..build.methods import by_method_and_module
-from ..build.result import Build
-from ..build.summary import summary
+from ..build import Build
+from ..report.method_costs import by_method_and_module
+from ..report.summary import summary
 from ..runtime.methods import chosen
-from ..views.difference import difference
 from .console import AsJson, print_json, print_table, results
+from .difference import difference
 from .methods import Method
 
 Folder = Annotated[Path, typer.Argument(help="A build folder.")]

@@ -7,8 +7,8 @@ from typing import Annotated, Any
 
 import typer
 
-from .. import registry
 from ..errors import ArmpipeError
+from ..extension import registry
 from .console import AsJson, Quiet, print_json, print_table, progress, results, target_names
 
 
@@ -54,7 +54,7 @@ def new_plugin_command(
     Example: armpipe new-plugin snake --op audio.snake
     """
     with progress(quiet):
-        from ..authoring.scaffold import write_plugin
+        from .scaffold import write_plugin
 
         paths = write_plugin(name, op, imports)
     if as_json:
@@ -80,8 +80,8 @@ def check_plugin_command(
     Example: armpipe check-plugin snake
     """
     with progress(quiet):
-        from ..authoring import checking
-        from ..authoring import examples as sources
+        from ..testing import checking
+        from ..testing import examples as sources
 
         outcomes = checking.check(name, sources.in_file(examples) if examples else None, target, vary)
     failed = [outcome for outcome in outcomes if outcome.status == checking.FAILED]

@@ -5,7 +5,8 @@ from typing import Annotated
 import typer
 from rich.table import Table
 
-from .. import catalogue, registry, targets
+from ..config import targets
+from ..extension import catalogue, registry
 from .console import AsJson, print_json, results, target_names, warn
 
 

@@ -6,10 +6,10 @@ from typing import Annotated, Any
 
 import typer
 
-from ..build.result import Build
+from ..artifact.manifest import model_outputs
+from ..build import Build
+from ..data.samples import Preprocessing, npz_bytes
 from ..errors import ArmpipeError
-from ..frontend.samples import Preprocessing, npz_bytes
-from ..runtime.manifest import model_outputs
 from ..runtime.methods import chosen
 from .console import AsJson, Quiet, print_json, results
 from .methods import Method

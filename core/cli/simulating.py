@@ -5,9 +5,9 @@ from typing import Annotated
 
 import typer
 
-from ..build.result import Build
-from ..build.simulation import DEFAULT_SECONDS, simulate
+from ..build import Build
 from .console import AsJson, Quiet, print_json, progress, results
+from .simulation import DEFAULT_SECONDS, simulate
 
 _DRIVER = "A checkout of Arm's Ethos-U core driver. Without one, a stand-in of armpipe's is linked."
 

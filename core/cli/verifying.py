@@ -6,10 +6,10 @@ from typing import Annotated, Any
 
 import typer
 
-from ..build.result import Build, backend_of, samples_for
-from ..build.verifying import is_as_verified, require_right, require_stream, verify_build
-from ..frontend.samples import Preprocessing
+from ..build import Build, backend_of, samples_for
+from ..data.samples import Preprocessing
 from ..runtime.methods import methods_of, sources_by_method
+from ..runtime.stored import is_as_verified, require_right, require_stream, verify_build
 from .console import AsJson, Quiet, print_json, progress, results, warn
 from .methods import data_of
 from .preprocessing import with_preprocessing

@@ -20,7 +20,7 @@ import sympy
 import torch
 from torch.utils._sympy import functions
 
-from .. import limits
+from ..config import limits
 from ..errors import ArmpipeError
 from . import subclasses
 from .containers import plain_containers

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import limits
+from ..config import limits
 from ..ir.graph import CONST, PICK, Node, Origin
 from ..tosa.evaluate import to_numpy, torch_type
 from . import calls

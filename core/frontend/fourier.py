@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import limits
+from ..config import limits
 from ..ir.graph import Node
 from ..tosa.evaluate import torch_type
 from . import calls

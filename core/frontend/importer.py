@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, fx
 from torch._subclasses.fake_tensor import FakeTensor
 
-from .. import limits
+from ..config import limits
 from ..errors import ArmpipeError
 from ..ir.dtypes import Array, DType
 from ..ir.graph import CONST, PICK, Node, Origin, Shape

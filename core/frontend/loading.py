@@ -17,8 +17,8 @@ from torch.export import ExportedProgram
 from torch.export.pt2_archive._package import load_pt2
 from torch.utils import _pytree as pytree
 
+from ..config.options import require_known
 from ..errors import ArmpipeError
-from ..options import require_known
 from . import ONLY_METHOD
 from .archive import NotAProgram, Unsafe, copy_plain_data, method_names, plain_examples
 

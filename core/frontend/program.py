@@ -9,7 +9,8 @@ from torch import Tensor, fx
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
-from .. import limits
+from ..config import limits
+from ..data.samples import Samples, Signature
 from ..errors import ArmpipeError
 from ..ir.dtypes import Array
 from ..ir.graph import INPUT, Graph, Node, Origin, computed_from
@@ -17,7 +18,6 @@ from ..ir.ports import Channels
 from . import aliasing, calls, checkpoints
 from .importer import constant, import_graph, static, static_shape, stored_value
 from .loading import example_tensors
-from .samples import Samples, Signature
 
 _STATE = (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION)
 

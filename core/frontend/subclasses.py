@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import limits
+from ..config import limits
 
 Json = dict[str, Any]
 

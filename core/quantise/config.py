@@ -6,13 +6,13 @@ from fnmatch import fnmatchcase
 from functools import cache
 from typing import Any
 
+from ..config.options import suggestion
+from ..config.recipe import Recipe, Settings
+from ..config.targets import Target, nearest_with
 from ..errors import ArmpipeError
 from ..frontend.program import Program
 from ..ir.dtypes import DType
 from ..ir.graph import Node, Origin, runs_on_cpu
-from ..options import suggestion
-from ..recipe import Recipe, Settings
-from ..targets import Target, nearest_with
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 from ..ir.dtypes import DType
 from ..ir.graph import Node
-from ..optimise.algebra import has_fixed_weights
+from ..passes.optimise.algebra import has_fixed_weights
 from ..tosa.operators import Kind, kind_of
 from .plan import Plan
 from .precision.assign import real_operands

@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from ..config.targets import Target
 from ..ir.dtypes import Array, DType
 from ..ir.graph import Graph, Node, Origin, runs_on_cpu, walk
-from ..optimise.algebra import has_fixed_weights
-from ..targets import Target
+from ..passes.optimise.algebra import has_fixed_weights
 from .config import Schemes
 from .precision.assign import assign_precisions
 from .prepare import Calibrated

@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from functools import reduce
 
+from ..config.targets import Target
 from ..ir.graph import Node
-from ..targets import Target
 from .calibrate.observers import HistogramObserver
 from .config import Schemes
 from .plan import Plan

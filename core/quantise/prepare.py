@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 
 from ..ir.dtypes import Array
 from ..ir.graph import Graph, Node
-from ..lower.editor import Editor
-from ..optimise import movement
-from ..optimise.algebra import has_fixed_weights
-from ..optimise.tables import fuse_tables
+from ..passes.lower.editor import Editor
+from ..passes.optimise import movement
+from ..passes.optimise.algebra import has_fixed_weights
+from ..passes.optimise.tables import fuse_tables
 from .calibrate import sensitivity
 from .calibrate.channels import ChannelStatistics, observe_channels
 from .calibrate.observers import Statistics, collect_statistics

@@ -5,7 +5,7 @@ import numpy as np
 from ..errors import ArmpipeError
 from ..ir.dtypes import DType
 from ..ir.graph import Graph, Node, Origin, runs_on_cpu
-from ..optimise.algebra import has_fixed_weights
+from ..passes.optimise.algebra import has_fixed_weights
 from .precision.assign import real_operands
 from .qparams import QParams
 from .sharing import only_selects, positive_factor

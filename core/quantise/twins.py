@@ -9,7 +9,7 @@ from typing import TypeVar
 import numpy as np
 
 from ..ir.graph import Graph, Node
-from ..optimise.algebra import has_fixed_weights
+from ..passes.optimise.algebra import has_fixed_weights
 from .calibrate.channels import ChannelStatistics, RowMaxObserver
 from .calibrate.observers import HistogramObserver, Statistics
 

@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
+from ..artifact.manifest import model_outputs
+from ..data import samples
+from ..data.matching import by_input, leaves, words
 from ..errors import ArmpipeError
-from ..frontend import samples
-from ..frontend.data.matching import by_input, leaves, words
 from ..ir.dtypes import Array, DType
 from ..ir.ports import Port
-from .manifest import model_outputs
 
 
 def signature(report: Mapping[str, Any]) -> samples.Signature:

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
-from .. import registry
+from ..artifact.manifest import restored
+from ..extension import registry
 from ..frontend import calls
 from ..ir.dtypes import Array, DType
 from ..ir.graph import Node, Origin
 from ..tosa.evaluate import to_numpy, to_torch
-from .manifest import restored
 
 
 def describe(node: Node) -> dict[str, Any]:

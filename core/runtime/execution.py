@@ -5,12 +5,12 @@ from typing import Literal
 
 import numpy as np
 
+from ..artifact.manifest import Manifest, all_partitions
 from ..errors import PluginError
+from ..extension.records.backends import Backend, Partition
 from ..ir.dtypes import Array
 from ..ir.ports import Port
-from ..records.backends import Backend, Partition
 from ..tosa import reference
-from .manifest import Manifest, all_partitions
 from .runner import Executor
 
 Engine = Literal["fast", "reference", "stream"]

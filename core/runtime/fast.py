@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from ..errors import TosaError, Undefined
-from ..interpret import interpret
 from ..ir.dtypes import Array, DType
 from ..ir.graph import Graph, Node
+from ..passes.interpret import interpret
 from ..tosa import reader, reference
 from ..tosa.evaluate import evaluate, to_numpy, to_torch
 

@@ -11,10 +11,10 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.utils import _pytree as pytree
 
+from ..config.options import Options
+from ..data.samples import stored_as
 from ..errors import ArmpipeError
-from ..frontend.samples import stored_as
 from ..ir.dtypes import Array, DType
-from ..options import Options
 from ..tosa.evaluate import to_numpy, to_torch
 
 # The outputs for each sample in turn, with state carried from a fresh start.

@@ -5,13 +5,13 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, TypeVar, cast
 
+from ..artifact.manifest import CONSTANTS, Manifest
+from ..config.options import require_known, suggestion
+from ..data.sources import is_path
 from ..errors import ArmpipeError
 from ..frontend import ONLY_METHOD
-from ..frontend.data.sources import is_path
 from ..ir.dtypes import Array
-from ..options import require_known, suggestion
 from . import calling
-from .manifest import CONSTANTS, Manifest
 
 M = TypeVar("M", bound=Mapping[str, Any])
 State = dict[str, Array]  # By the buffer's name in PyTorch.

@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from ..artifact.manifest import CONSTANTS, Manifest, Step, all_partitions, model_outputs, output_name, partition_index
+from ..data.samples import Samples, stored_as
 from ..errors import ArmpipeError
-from ..frontend.samples import Samples, stored_as
 from ..ir.dtypes import Array, DType
 from ..ir.ports import Port
-from .manifest import CONSTANTS, Manifest, Step, all_partitions, model_outputs, output_name, partition_index
 
 Executor = Callable[[int, list[Array]], list[Array]]  # Runs the partition of that index on its own types.
 

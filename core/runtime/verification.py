@@ -8,15 +8,15 @@ from functools import partial
 
 import numpy as np
 
+from ..artifact.manifest import Manifest
+from ..data.samples import Samples
 from ..errors import ArmpipeError, PluginError, Undefined
-from ..frontend.samples import Samples
+from ..extension.records.backends import Backend, Partition
 from ..ir.dtypes import Array, DType
 from ..ir.ports import Port
-from ..records.backends import Backend, Partition
 from ..tosa import reference
 from . import runner
 from .execution import execute, run_fast, stored_partitions
-from .manifest import Manifest
 
 _STORED_NOISE = 6  # Samples.
 _AT_ONCE = 16  # Samples.

@@ -7,8 +7,8 @@ import pytest
 import torch
 from vela_faults import EVERY, FAULTS, GRAPHS, take_away
 
-from armpipe.accuracy.sqnr import sqnr
-from armpipe.legalise.finishing import finish
+from armpipe.passes.legalise.finishing import finish
+from armpipe.runtime.accuracy.sqnr import sqnr
 from armpipe_plugins.backends.ethos_u.executor import StreamError
 from armpipe_plugins.backends.ethos_u.legalise import casts
 from graphs import INT8, INT16, INT32, builder, editor, graph_of, stream_is_right, tensor

@@ -13,9 +13,10 @@ import pytest
 import torch
 from torch import nn
 
-from armpipe import ArmpipeError, Build, api, registry
-from armpipe.accuracy.sqnr import sqnr
-from armpipe.build.summary import summary
+from armpipe import ArmpipeError, Build, api
+from armpipe.extension import registry
+from armpipe.report.summary import summary
+from armpipe.runtime.accuracy.sqnr import sqnr
 from armpipe.tosa import reference
 from armpipe_plugins.backends.ethos_u import hardware
 from armpipe_plugins.backends.ethos_u.faults import repair, rules

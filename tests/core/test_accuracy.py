@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from armpipe.accuracy.holdout import Data
-from armpipe.build import selfcheck
+from armpipe.data.holdout import Data
+from armpipe.runtime import selfcheck
 from helpers import INT, NPUS, U55, U85, Function, check, compiled, normal
 
 

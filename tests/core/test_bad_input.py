@@ -12,7 +12,7 @@ from torch import nn
 
 import armpipe
 from armpipe import ArmpipeError
-from armpipe.frontend import samples
+from armpipe.data import samples
 from armpipe.ir.dtypes import DType
 from helpers import FP, INT, U55, Function, cli, compiled, normal
 

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from armpipe import ArmpipeError
-from armpipe.options import Options
+from armpipe.config.options import Options
 from armpipe_plugins.backends.ethos_u.board import Board
 from armpipe_plugins.backends.ethos_u.board.ini import ARM_CONFIG, MODE, SYSTEM, Config
 from armpipe_plugins.backends.ethos_u.hardware import ACCELERATORS

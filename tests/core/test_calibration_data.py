@@ -5,7 +5,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import armpipe
 from armpipe import ArmpipeError
-from armpipe.frontend import samples
+from armpipe.data import samples
 from armpipe.ir.dtypes import DType
 from helpers import U85, Function
 

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import armpipe
-from armpipe.accuracy.sqnr import sqnr
+from armpipe.runtime.accuracy.sqnr import sqnr
 from helpers import MANY, U55, U85, Function, cli, expected, normal
 
 

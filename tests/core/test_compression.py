@@ -10,10 +10,10 @@ import torch.nn.functional as F
 from torch import nn
 
 from armpipe import ArmpipeError
-from armpipe.accuracy.decisions import expected_agreement
-from armpipe.accuracy.sqnr import sqnr
-from armpipe.build.summary import summary
-from armpipe.compress.regression import refit
+from armpipe.quantise.compress.regression import refit
+from armpipe.report.summary import summary
+from armpipe.runtime.accuracy.decisions import expected_agreement
+from armpipe.runtime.accuracy.sqnr import sqnr
 from helpers import INT, NPUS, U55, U85, Function, check, compiled, expected, normal
 
 

@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import armpipe
 from armpipe import ArmpipeError
-from armpipe.frontend.samples import Preprocessing, open_data, read
+from armpipe.data.samples import Preprocessing, open_data, read
 from armpipe.ir.dtypes import DType
 from helpers import U85, cli, expected, sqnr
 

@@ -10,9 +10,9 @@ from torch import nn
 
 import armpipe
 from armpipe import ArmpipeError, Build
-from armpipe.accuracy.sqnr import sqnr
 from armpipe.errors import TosaError, Undefined
 from armpipe.runtime import fast
+from armpipe.runtime.accuracy.sqnr import sqnr
 from armpipe.tosa import reader, reference
 from graphs import INT8, INT32, builder, convolved, graph_of, samples, tensor, written
 from helpers import U55, U85, Function, cli, compiled, expected, normal

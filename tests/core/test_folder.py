@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from armpipe import ArmpipeError, Build
-from armpipe.build import folder
+from armpipe.artifact import folder
 
 EMPTY = {"format": 1, "target": "TOSA-1.0+INT"} | {
     key: [] for key in ("inputs", "outputs", "state", "steps", "partitions", "results")

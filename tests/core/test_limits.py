@@ -13,7 +13,7 @@ import pytest
 import torch
 from torch import nn
 
-from armpipe import limits
+from armpipe.config import limits
 from helpers import Function
 
 # Any of the jobs would need far more than the gigabyte and the minute that are left after the imports.

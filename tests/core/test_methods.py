@@ -15,11 +15,11 @@ from torch.export.pt2_archive._package import package_pt2
 
 import armpipe
 from armpipe import ArmpipeError, Build
-from armpipe.accuracy.sqnr import sqnr
-from armpipe.build.result import backend_of
-from armpipe.build.verifying import verify_build
+from armpipe.build import backend_of
 from armpipe.cli import main
+from armpipe.runtime.accuracy.sqnr import sqnr
 from armpipe.runtime.execution import stored_partitions
+from armpipe.runtime.stored import verify_build
 from armpipe_plugins.backends.ethos_u.link.accesses import accesses
 from armpipe_plugins.backends.ethos_u.link.editing import EditedStream
 from helpers import FP, INT, U55, U85, firmware_of, normal

@@ -7,7 +7,7 @@ import torch
 from selenium.webdriver.support.select import Select
 from torch import nn
 
-from armpipe.build.page import page
+from armpipe.report.page import page
 from browser import chromium, set_scheme
 from helpers import FP, MANY, U55, Function, compiled, normal
 

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from armpipe import ArmpipeError, Build
-from armpipe.accuracy.sqnr import sqnr
+from armpipe.runtime.accuracy.sqnr import sqnr
 from helpers import FP, NPUS, U55, Function, compiled, expected, firmware_of, normal
 
 UNITS, LEVELS = torch.tensor([500.0, 0.5, 20.0, 0.01]), torch.tensor([0.0, 1013.0, 20.0, 0.0])

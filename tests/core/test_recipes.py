@@ -8,7 +8,7 @@ from torch import nn
 
 import armpipe
 from armpipe import ArmpipeError
-from armpipe.accuracy.sqnr import sqnr
+from armpipe.runtime.accuracy.sqnr import sqnr
 from helpers import INT, NPUS, U55, U85, Function, check, compiled, expected, normal
 
 

@@ -6,11 +6,11 @@ import pytest
 import torch
 from torch import nn
 
-from armpipe.accuracy.heads import Head, head_of
-from armpipe.build.summary import summary
+from armpipe.extension.registry import installed
 from armpipe.frontend.program import import_program
-from armpipe.lower.editor import Editor
-from armpipe.registry import installed
+from armpipe.passes.lower.editor import Editor
+from armpipe.report.summary import summary
+from armpipe.runtime.accuracy.heads import Head, head_of
 from helpers import NPUS, U55, U85, Function, check, compiled, normal
 
 

@@ -9,10 +9,10 @@ from torch import nn
 
 import armpipe
 from armpipe import api, pipeline
-from armpipe.accuracy.parts import find_parts
-from armpipe.accuracy.sqnr import sqnr
-from armpipe.build.summary import summary
 from armpipe.frontend import importer
+from armpipe.report.summary import summary
+from armpipe.runtime.accuracy.parts import find_parts
+from armpipe.runtime.accuracy.sqnr import sqnr
 from helpers import FP, INT, NPUS, U55, U85, Function, check, compiled, expected, normal
 
 

@@ -10,8 +10,8 @@ from torch import nn
 
 import armpipe
 from armpipe import ArmpipeError
-from armpipe.accuracy.sqnr import sqnr
-from armpipe.lower.editor import Editor
+from armpipe.passes.lower.editor import Editor
+from armpipe.runtime.accuracy.sqnr import sqnr
 from helpers import FP, NPUS, U55, U85, Function, check, compiled, expected, normal
 
 

@@ -5,9 +5,9 @@ import pytest
 import torch
 from streaming import Awkward, Gru, History, left_to_the_cpu
 
-from armpipe.accuracy.sqnr import sqnr
 from armpipe.ir.dtypes import DType
 from armpipe.ir.ports import Port
+from armpipe.runtime.accuracy.sqnr import sqnr
 from helpers import FP, INT, NPUS, U55, U85, check, compiled, expected, normal
 
 TARGETS = [*NPUS, INT, FP]

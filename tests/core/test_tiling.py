@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from armpipe.options import Options
+from armpipe.config.options import Options
 from armpipe_plugins.backends.ethos_u.board import Board
 from armpipe_plugins.backends.ethos_u.vela import fragmentation
 from graphs import INT8, builder, convolved, graph_of, job, parse, tensor

@@ -8,11 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from armpipe.accuracy.sqnr import sqnr
 from armpipe.ir.dtypes import DType
 from armpipe.quantise.calibrate.observers import HistogramObserver
 from armpipe.quantise.convert import tables
 from armpipe.quantise.qparams import QParams
+from armpipe.runtime.accuracy.sqnr import sqnr
 from helpers import INT, NPUS, U55, U85, Function, check, expected, normal
 
 WIDE = {"activations": "int16", "effort": 0}

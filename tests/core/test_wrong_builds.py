@@ -12,7 +12,7 @@ from torch.nn import functional as F
 
 import armpipe
 from armpipe import ArmpipeError
-from armpipe.accuracy.sqnr import sqnr
+from armpipe.runtime.accuracy.sqnr import sqnr
 from helpers import FP, INT, NPUS, U55, U85, Function, check, compiled, expected, normal
 
 

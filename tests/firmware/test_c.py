@@ -15,8 +15,8 @@ from streaming import Awkward, Gru, History, left_to_the_cpu
 from torch import nn
 
 import armpipe
+from armpipe.extension.records.formats import NpuStep
 from armpipe.ir.ports import Port
-from armpipe.records.formats import NpuStep
 from armpipe.tosa import reference
 from helpers import MANY, U55, U65, U85, Function, compiled, expected, firmware_of, normal
 

@@ -4,9 +4,10 @@ import pytest
 import torch
 
 import armpipe
-from armpipe import api, registry
+from armpipe import api
 from armpipe.errors import PluginError
-from armpipe.firmware.formats import check_formats
+from armpipe.extension import registry
+from armpipe.extension.format_names import check_formats
 from helpers import INT, U85, cli, compiled, firmware_of, normal
 
 

@@ -14,7 +14,7 @@ import torch
 from streaming import Awkward, History
 from torch import nn
 
-from armpipe.options import Options
+from armpipe.config.options import Options
 from armpipe_plugins.backends.ethos_u.board import Board
 from armpipe_plugins.formats.interpreters.flat import ints, serialise
 from graphs import parse

@@ -12,7 +12,7 @@ from torch.export import Dim, export
 
 import armpipe
 from armpipe import Build
-from armpipe.build.simulation import simulate
+from armpipe.cli.simulation import simulate
 from armpipe.ir.ports import Port
 from helpers import MANY, U55, U85, firmware_of, normal
 

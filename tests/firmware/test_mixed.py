@@ -13,7 +13,7 @@ from torch import nn
 import armpipe
 import piped
 from armpipe import api
-from armpipe.accuracy.sqnr import sqnr
+from armpipe.runtime.accuracy.sqnr import sqnr
 from helpers import INT, MANY, U55, U85, Function, check, cli, compiled, expected, normal
 from mixed import FLOAT_LAYERS, attention, refusing, text_model
 

@@ -11,9 +11,9 @@ from streaming import History
 from torch import nn
 
 import armpipe
-from armpipe.accuracy.sqnr import sqnr
-from armpipe.build.simulation import simulate
+from armpipe.cli.simulation import simulate
 from armpipe.ir.ports import Port
+from armpipe.runtime.accuracy.sqnr import sqnr
 from helpers import MANY, U55, Function, compiled, expected, normal
 from mixed import FLOAT_LAYERS, attention, refusing, text_model
 

@@ -17,7 +17,7 @@ from streaming import Gru
 from torch import nn
 
 import armpipe
-from armpipe.build.simulation import simulate
+from armpipe.cli.simulation import simulate
 from helpers import INT, MANY, U55, U65, U85, Function, cli, compiled, normal
 
 STORED = Path(__file__).parents[1] / "fixtures/format_1/build"

@@ -6,10 +6,10 @@ import numpy as np
 import torch
 
 from armpipe.frontend import calls
-from armpipe.interpret import _on_cpu, interpret
 from armpipe.ir.dtypes import DType
 from armpipe.ir.graph import runs_on_cpu, walk
-from armpipe.optimise.algebra import has_fixed_weights
+from armpipe.passes.interpret import _on_cpu, interpret
+from armpipe.passes.optimise.algebra import has_fixed_weights
 from armpipe.quantise.sharing import only_selects
 from armpipe.tosa.evaluate import evaluate, torch_type
 

@@ -11,11 +11,11 @@ import torch
 import armpipe
 import piped
 from armpipe import pipeline
-from armpipe.build import selfcheck
-from armpipe.build.warnings import POOR_ACCURACY
-from armpipe.interpret import interpret
+from armpipe.artifact.manifest import all_partitions
+from armpipe.passes.interpret import interpret
 from armpipe.quantise.convert import operators
-from armpipe.runtime.manifest import all_partitions
+from armpipe.report.warnings import POOR_ACCURACY
+from armpipe.runtime import selfcheck
 from armpipe.tosa import reader, reference
 from armpipe.tosa.evaluate import to_numpy, to_torch, torch_type
 from helpers import firmware_of

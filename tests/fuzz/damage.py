@@ -20,13 +20,13 @@ import torch
 from torch import nn
 
 import armpipe
-from armpipe.build.result import backend_of
-from armpipe.build.verifying import verify_build
+from armpipe.build import backend_of
+from armpipe.cli.difference import difference
 from armpipe.errors import PluginError
 from armpipe.runtime.execution import execute, stored_partitions
 from armpipe.runtime.methods import methods_of
+from armpipe.runtime.stored import verify_build
 from armpipe.tosa import reader
-from armpipe.views.difference import difference
 from helpers import U55, U85, Function, compiled, normal
 from mixed import refusing
 

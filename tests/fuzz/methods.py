@@ -8,7 +8,7 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 
 import armpipe
-from armpipe.accuracy.sqnr import sqnr
+from armpipe.runtime.accuracy.sqnr import sqnr
 from helpers import Function
 
 from .checks import Fault, Outcome, check

@@ -5,8 +5,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from armpipe import api, registry
-from armpipe.optimise import algebra
+from armpipe import api
+from armpipe.extension import registry
+from armpipe.passes.optimise import algebra
 from armpipe.quantise import ranges
 from armpipe.quantise.convert import operands
 from armpipe.tosa import evaluate, writer

@@ -12,7 +12,7 @@ from unittest.mock import patch
 import torch
 from torch import nn
 
-from armpipe import registry
+from armpipe.extension import registry
 from fuzz.checks import build_of
 from fuzz.generator import generate
 from fuzz.settings import settings
@@ -33,7 +33,7 @@ def digests(order):
     installed = registry.installed()
     plugins = dict(random.Random(order).sample(list(installed.plugins.items()), len(installed.plugins)))
     shuffled = registry.Registry(plugins, installed.broken, installed.distributions)
-    with patch.object(registry, "installed", lambda: shuffled), patch("armpipe.progress.Progress.seconds", dict):
+    with patch.object(registry, "installed", lambda: shuffled), patch("armpipe.config.progress.Progress.seconds", dict):
         contents = [build.files | {"report.json": json.dumps(build.report).encode()} for build in builds()]
     return [{name: hashlib.sha256(data).hexdigest() for name, data in files.items()} for files in contents]
 

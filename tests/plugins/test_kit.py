@@ -11,7 +11,7 @@ import torch.nn.functional as F
 
 import armpipe
 from armpipe import ArmpipeError, api
-from armpipe.authoring.scaffold import write_plugin
+from armpipe.cli.scaffold import write_plugin
 from armpipe.testing import Example, check_plugin
 from helpers import FP, MANY, U55, U85, Function, compiled, normal
 

@@ -12,8 +12,9 @@ from fuzz.generator import generate
 from fuzz.settings import settings
 from torch import nn
 
-from armpipe import api, registry
-from armpipe.records.operators import Record
+from armpipe import api
+from armpipe.extension import registry
+from armpipe.extension.records.operators import Record
 from helpers import FP, U55, Function, compiled, normal
 
 

@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from armpipe.accuracy.sqnr import sqnr
+from armpipe.runtime.accuracy.sqnr import sqnr
 
 ROOT = Path(__file__).parents[2]
 USE_EXAMPLES = """

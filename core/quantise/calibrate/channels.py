@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...interpret import chunks, interpret
 from ...ir.dtypes import Array
 from ...ir.graph import Graph, Node
+from ...passes.interpret import chunks, interpret
 
 MASKED = -1e4  # A logit below this is a mask's.
 

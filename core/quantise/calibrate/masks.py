@@ -10,9 +10,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from ...frontend.program import Program
-from ...interpret import evaluate_arrays
 from ...ir.dtypes import Array, DType
 from ...ir.graph import Graph, Node, runs_on_cpu
+from ...passes.interpret import evaluate_arrays
 from ...tosa.operators import Kind, kind_of
 from ..sharing import only_selects
 from .channels import MASKED

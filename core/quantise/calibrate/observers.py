@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...interpret import chunks, interpret
 from ...ir.dtypes import Array
 from ...ir.graph import Graph, Node
+from ...passes.interpret import chunks, interpret
 from .hessian import Hessian, has_hessian
 
 _MOST_COUNTED = 1 << 17  # Of one tensor in one chunk; a larger one is sampled.

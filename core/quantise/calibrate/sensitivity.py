@@ -13,9 +13,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...interpret import chunks, interpret
 from ...ir.dtypes import Array
 from ...ir.graph import PICK, Graph, Node, runs_on_cpu
+from ...passes.interpret import chunks, interpret
 
 Recorder = Callable[[Tensor, int], None]  # Takes a tensor's gradient, and the number of all samples.
 Watcher = Callable[[Node, Tensor, Sequence[Any]], Recorder | None]  # Sees each real tensor, and its operands.

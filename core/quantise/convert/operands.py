@@ -6,7 +6,7 @@ import numpy as np
 
 from ...ir.dtypes import DType
 from ...ir.graph import INPUT, Node, Origin
-from ...lower.editor import Editor
+from ...passes.lower.editor import Editor
 from ..plan import Plan
 from ..qparams import QParams
 from .requantise import QTensor, requantise

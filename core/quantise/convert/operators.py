@@ -8,7 +8,7 @@ import numpy as np
 from ...errors import Declined, Rejected
 from ...ir.dtypes import DType
 from ...ir.graph import INPUT, Graph, Node, Origin, Shape
-from ...lower.editor import Editor
+from ...passes.lower.editor import Editor
 from ...tosa.operators import Kind, kind_of
 from ..plan import Plan
 from ..precision.assign import real_operands

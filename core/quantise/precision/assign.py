@@ -8,9 +8,9 @@ back through the elementwise operators that feed it, up to the layers that can w
 from collections.abc import Container
 from dataclasses import dataclass
 
+from ...config.targets import Target
 from ...ir.dtypes import DType
 from ...ir.graph import Graph, Node, runs_on_cpu
-from ...targets import Target
 from ...tosa.operators import Kind, kind_of
 from ..config import Schemes
 from .wide import WideRange, find_wide_range

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ...ir.dtypes import DType
 from ...ir.graph import Node
-from ...optimise.algebra import has_fixed_weights
+from ...passes.optimise.algebra import has_fixed_weights
 from ...tosa.evaluate import evaluate, to_torch
 from ..calibrate import sensitivity
 from ..noise import activation_noises, noises_at_reductions

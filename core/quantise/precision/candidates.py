@@ -3,9 +3,9 @@
 from collections import defaultdict
 from dataclasses import dataclass, replace
 
+from ...config.recipe import Recipe
 from ...ir.dtypes import DType
 from ...ir.graph import Node
-from ...recipe import Recipe
 from ...tosa.operators import Kind, kind_of
 from ..plan import Plan
 from ..sharing import only_selects

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from ...interpret import evaluate_arrays
 from ...ir.dtypes import Array
 from ...ir.graph import Graph, Node, walk
+from ...passes.interpret import evaluate_arrays
 
 # A leaky sum that moves by this share of its size in a call gathers the inverse times a call's rounding error.
 _SLOW = 0.3

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ...ir.graph import Graph, Node
-from ...optimise.algebra import has_fixed_weights
+from ...passes.optimise.algebra import has_fixed_weights
 from ...tosa.builder import Builder
 from ...tosa.operators import Kind, kind_of
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from ...ir.dtypes import Array
 from ...ir.graph import Graph, Node
-from ...optimise.algebra import has_fixed_weights, per_channel, scale_inputs, scale_outputs
+from ...passes.optimise.algebra import has_fixed_weights, per_channel, scale_inputs, scale_outputs
 from ...tosa.builder import Builder
 from ..calibrate.channels import ChannelStatistics
 from ..sharing import only_picks

@@ -7,7 +7,7 @@ import numpy as np
 
 from ...ir.dtypes import Array, DType
 from ...ir.graph import Graph, Node
-from ...optimise.algebra import has_fixed_weights
+from ...passes.optimise.algebra import has_fixed_weights
 from ..calibrate.observers import Statistics
 from ..precision.assign import Precisions
 

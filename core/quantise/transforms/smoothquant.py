@@ -10,8 +10,8 @@ import numpy as np
 
 from ...ir.dtypes import Array, DType
 from ...ir.graph import Graph, Node
-from ...lower.editor import Editor
-from ...optimise.algebra import unshaped
+from ...passes.lower.editor import Editor
+from ...passes.optimise.algebra import unshaped
 from ..calibrate.channels import ChannelStatistics
 from ..precision.assign import Precisions
 from .equalisation import Channels, enlargement, is_rescalable

@@ -13,7 +13,7 @@ import numpy as np
 
 from ...ir.dtypes import Array, DType
 from ...ir.graph import Graph, Node
-from ...optimise.algebra import scale_inputs
+from ...passes.optimise.algebra import scale_inputs
 from ...tosa.builder import Builder
 from ..calibrate.channels import ChannelStatistics
 from ..precision.assign import Precisions

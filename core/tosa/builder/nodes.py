@@ -8,10 +8,10 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import ArrayLike
 
+from ...config.targets import Target, nearest_with
 from ...errors import Declined, TosaError
 from ...ir.dtypes import Array, DType
 from ...ir.graph import CONST, Node, Origin
-from ...targets import Target, nearest_with
 from .. import operators
 from ..operators import INT8, INT16, INT32
 

@@ -1,0 +1,1 @@
+"""A build as it is put together and stored, and as firmware sees it."""

@@ -1,0 +1,43 @@
+"""What a whole build costs: the target's estimates, and the plan of the firmware around them."""
+
+from dataclasses import replace
+
+from ..extension.records.formats import Schedule
+from ..extension.request import Request
+from .assemble import Assembly
+from .firmware.reading import steps_of
+from .schema import Costs
+
+
+def with_costs(assembly: Assembly, request: Request) -> Assembly:
+    backend = request.backend
+    estimates = [part.compiled.estimate for part in assembly.parts if part.compiled.estimate]
+    if not estimates and (assembly.parts or not (request.target.is_npu or request.host)):
+        return assembly
+    estimates = [] if backend.routine else estimates  # A CPU's own partitions are in the plan.
+    costs: Costs = {
+        "cycles": sum(estimate.cycles for estimate in estimates),
+        "cpu_cycles": 0,
+        "ram_bytes": max((estimate.ram_bytes for estimate in estimates), default=0),
+        "flash_bytes": sum(estimate.flash_bytes for estimate in estimates),
+        "cpu_flash_bytes": 0,
+    }
+    if not (backend.step or backend.routine):
+        return replace(assembly, costs=costs)
+    firmware = steps_of(assembly.manifest, assembly.partition_files, assembly.constants, backend, request.plugins)
+    schedule = firmware.schedule()
+    costs["cpu_cycles"] = sum(task.cycles for task in schedule.tasks)
+    costs["ram_bytes"] = (
+        schedule.arena_bytes + schedule.cache_bytes + sum(x.port.nbytes for x in firmware.state if x.offset is None)
+    )
+    costs["cpu_flash_bytes"] = table_bytes(schedule)
+    costs["flash_bytes"] += costs["cpu_flash_bytes"]
+    return replace(assembly, costs=costs, schedule=schedule)
+
+
+def table_bytes(*schedules: Schedule) -> int:
+    """Equal tables are stored once."""
+    tasks = [task for schedule in schedules for task in schedule.tasks]
+    tables = [x.constant for task in tasks for x in task.inputs if x and x.constant is not None]
+    tables += [table for task in tasks if task.routine for table in task.routine.constants.values()]
+    return sum(map(len, {table.tobytes() for table in tables}))

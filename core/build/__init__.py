@@ -1,1 +1,0 @@
-"""What a compile leaves behind, and how it is stored and run."""

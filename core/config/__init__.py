@@ -1,0 +1,1 @@
+"""What a user chooses for a compile, and the limits on it."""

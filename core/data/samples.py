@@ -1,0 +1,72 @@
+"""Sample inputs, for calibration and for `run`, stacked in one array for each input."""
+
+import io
+import tempfile
+import zipfile
+from collections.abc import Mapping
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+
+from ..config.preprocessing import Preprocessing
+from ..ir.dtypes import Array
+from .arrays import Samples, Signature, count_of, stored_as
+from .dataset import Dataset, Sample, open_data
+
+__all__ = [
+    "Dataset",
+    "Preprocessing",
+    "Sample",
+    "Samples",
+    "Signature",
+    "npz_bytes",
+    "open_data",
+    "random",
+    "read",
+    "stored_as",
+]
+
+_RANDOM_SAMPLES = 32
+
+
+def read(
+    source: Any, signature: Signature, *, finite: bool = True, preprocessing: Preprocessing | None = None
+) -> Samples:
+    """Check and stack the samples of a file, a folder, an array, a dict or an iterable of any of them.
+
+    They are read once and kept in a temporary file, so there may be more than memory holds.
+    """
+    count = 0
+    with ExitStack() as stack:
+        spools = [stack.enter_context(tempfile.TemporaryFile()) for _ in signature]
+        for chunk in Dataset(source, signature, finite, preprocessing or Preprocessing()).chunks():
+            for spool, column in zip(spools, chunk, strict=True):
+                spool.write(column.tobytes())
+                spool.flush()
+            count += count_of(chunk)
+        return [
+            np.memmap(spool, stored_as(dtype), "r", shape=(count, *shape))
+            for spool, (shape, dtype) in zip(spools, signature.values(), strict=True)
+        ]
+
+
+def random(signature: Signature) -> Samples:
+    """Seeded noise: normal for floats, and 0 or 1 for the rest, which any index or mask can take."""
+    generator = np.random.default_rng(0)
+    return [
+        (generator.normal if dtype.is_float else generator.integers)(
+            0, 1 if dtype.is_float else 2, (_RANDOM_SAMPLES, *shape)
+        ).astype(stored_as(dtype))
+        for shape, dtype in signature.values()
+    ]
+
+
+def npz_bytes(arrays: Mapping[str, Array]) -> bytes:
+    """An .npz file. `numpy.savez` takes names as keywords, and so cannot store an array called "file"."""
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as archive:
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.save(member, array, allow_pickle=False)
+    return buffer.getvalue()

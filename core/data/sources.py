@@ -1,0 +1,140 @@
+"""Any source of data as a stream of parts, each of which has a value for every input."""
+
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import groupby, islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..config.preprocessing import Preprocessing
+from ..errors import ArmpipeError
+from ..ir.dtypes import Array
+from . import folders, rows, tensors
+from .arrays import Signature, is_array
+from .matching import by_input
+
+
+@dataclass(frozen=True)
+class Part:
+    """One sample or several."""
+
+    values: Sequence[Any]
+    where: str = "the data"  # What a message calls it.
+    file: Path | None = None
+    line: int | None = None
+    extras: Sequence[Any] = ()
+
+
+def is_path(source: Any) -> bool:
+    return isinstance(source, str | os.PathLike)
+
+
+def is_recording(file: Path) -> bool:
+    return file.suffix.lower() in folders.IMAGES + folders.SOUNDS
+
+
+def is_table(file: Path) -> bool:
+    return file.suffix.lower() in rows.SUFFIXES
+
+
+def is_whole(source: Any, signature: Signature) -> bool:
+    """Whether this is all of the data in one part, and no sequence of parts."""
+    is_listed = isinstance(source, tuple | list) and len(source) == len(signature) and all(map(is_array, source))
+    return is_array(source) or isinstance(source, Mapping) or is_listed
+
+
+def parts(source: Any, signature: Signature, how: Preprocessing) -> Iterator[Part]:
+    if is_whole(source, signature):
+        yield _part(source, signature)
+    elif is_path(source) or isinstance(source, Iterable):
+        for are_paths, items in groupby([source] if is_path(source) else source, is_path):
+            if are_paths:
+                yield from of_files((file for item in items for file in _files(Path(item))), signature, how)
+            else:
+                yield from (_part(item, signature) for item in items)
+    else:
+        raise ArmpipeError(f"expected a file, an array or an iterable of samples, not {type(source).__name__}")
+
+
+def of_files(files: Iterable[Path], signature: Signature, how: Preprocessing) -> Iterator[Part]:
+    for are_recordings, run in groupby(files, is_recording):
+        if are_recordings:
+            yield from _recordings(run, signature, how)
+            continue
+        for file in run:
+            yield from _table(file, signature, how) if is_table(file) else _tensors(file, signature)
+
+
+def column_names(source: Any, signature: Signature, how: Preprocessing) -> tuple[str, ...]:
+    """The names of the columns that the model takes, if the data is CSV with a header."""
+    first = _files(Path(source))[0] if is_path(source) else None
+    return rows.Table(first, signature, how).names if first and is_table(first) else ()
+
+
+def batch_of(file: Path, signature: Signature) -> int:
+    """How many images or sounds make one sample."""
+    if len(signature) != 1:
+        raise ArmpipeError(
+            f"{file} can fill one input, but the model's inputs are {list(signature)}; "
+            "give an .npz file with an array for each"
+        )
+    ((shape, _),) = signature.values()
+    return shape[0] if (len(shape) == 4 if file.suffix.lower() in folders.IMAGES else len(shape) > 2) else 1
+
+
+def _files(path: Path) -> list[Path]:
+    return folders.listed(path)[0] if path.is_dir() else [path]
+
+
+def _part(item: Any, signature: Signature, where: str = "the data") -> Part:
+    values, extras = by_input(item, signature, where)
+    return Part(values, where, extras=extras)
+
+
+def _tensors(file: Path, signature: Signature) -> Iterator[Part]:
+    content = tensors.load(file)
+    # A tuple is the inputs and then their labels, as a TensorDataset holds them. A list is of samples.
+    is_labelled = isinstance(content, tuple) and len(content) == len(signature) + 1 and all(map(is_array, content))
+    is_labelled = is_labelled and content[-1].shape != content[0].shape
+    is_one = is_labelled or is_whole(content, signature) or not isinstance(content, list | tuple)
+    for item in [content] if is_one else content:
+        yield replace(_part(item, signature, str(file)), file=file)
+
+
+def _table(file: Path, signature: Signature, how: Preprocessing) -> Iterator[Part]:
+    table = rows.Table(file, signature, how)
+    for group in _groups(iter(table), table.batch, f"the rows of {file}"):
+        columns = zip(zip(*(values for _, values in group), strict=True), signature.values(), strict=True)
+        line = group[0][0]
+        yield Part([np.reshape(column, shape) for column, (shape, _) in columns], f"{file}, line {line}", file, line)
+
+
+def _recordings(files: Iterable[Path], signature: Signature, how: Preprocessing) -> Iterator[Part]:
+    files = list(files)
+    for group in _groups(iter(files), batch_of(files[0], signature), f"the files in {files[0].parent}"):
+        ((name, (shape, _)),) = signature.items()
+        values = np.reshape([_recording(file, name, signature, how) for file in group], shape)
+        yield Part([values], str(group[0]), group[0])
+
+
+def _recording(file: Path, name: str, signature: Signature, how: Preprocessing) -> Array:
+    if file.suffix.lower() in folders.IMAGES:
+        from . import pictures  # The decoders take time to import, and most commands need neither.
+
+        return pictures.read(file, name, *signature[name], how)
+    from . import sound
+
+    return sound.read(file, name, *signature[name], how)
+
+
+def _groups(items: Iterator[Any], size: int, what: str) -> Iterator[list[Any]]:
+    while group := list(islice(items, size)):
+        if len(group) < size:
+            raise ArmpipeError(
+                f"the model takes batches of {size}, and {what} leave {len(group)} over; "
+                f"give a multiple of {size}, or export the model with a batch of 1"
+            )
+        yield group

@@ -1,0 +1,1 @@
+"""What plugins hand over, and how the core finds and applies it."""

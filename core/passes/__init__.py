@@ -1,0 +1,1 @@
+"""From PyTorch's operators to TOSA, and the rewrites of TOSA."""

@@ -1,0 +1,1 @@
+"""A build in words, tables and a page."""

@@ -1,0 +1,206 @@
+"""Writing a compile's report, from what its stages gave."""
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from importlib.metadata import version
+
+from ..artifact.assemble import Assembly
+from ..artifact.firmware.names import identifier
+from ..artifact.manifest import model_outputs, output_name
+from ..artifact.schema import (
+    FORMAT,
+    Accuracy,
+    AsMethod,
+    Costs,
+    CpuLayer,
+    Delivered,
+    Layer,
+    OnBoard,
+    Report,
+    Search,
+    Turn,
+    Verification,
+)
+from ..extension.records.formats import CpuStep, NpuStep, Task
+from ..extension.request import Request
+from ..frontend.program import Program
+from ..ir.graph import PICK, Graph, Node, Origin, runs_on_cpu
+from ..search import offload
+from ..tosa.operators import features_needed
+from .warnings import accuracy_notices
+
+_DISTRIBUTIONS = ("armpipe", "torch", "tosa-tools", "ethos-u-vela")
+
+
+def write_report(
+    request: Request,
+    program: Program,
+    assembly: Assembly,
+    reasons: Mapping[Origin, str],
+    accuracy: Accuracy | None,
+    search: Search | None,
+    verification: Verification | None,
+    seconds: dict[str, float],
+) -> Report:
+    written = [node for part in (*assembly.parts, *assembly.cpu_parts) for node in part.compiled.graph.nodes()]
+    needs = {feature for node in written for feature in features_needed(node)}
+    needs = needs if needs & {"INT", "FP"} else needs | {"INT" if request.target.quantised else "FP"}
+    on_cpu, layers = _on_cpu(assembly), _layers(assembly, is_cpu=bool(request.backend.routine))
+    board: OnBoard = {"board": dict(request.board.settings)} if request.board else {}
+    return {
+        "format": FORMAT if "cpu_partitions" in assembly.manifest else 1,
+        "name": identifier(request.recipe.options.name or ""),
+        **assembly.manifest,
+        "versions": {name: version(name) for name in _DISTRIBUTIONS},
+        "estimator": request.backend.estimator,
+        "profiles": sorted(filter(str.isupper, needs)),
+        "extensions": sorted(filter(str.islower, needs)),
+        "operators": len(_calls(program.graph)),
+        "cpu_ops": dict(Counter(origin.op for origin in on_cpu)),
+        "cpu_layers": [_cpu_layer(origin, reasons.get(origin, offload.REASON), request) for origin in on_cpu],
+        "layers": layers,
+        "schedule": [
+            {"layer": each.origin.layer, "cycles": each.cycles, "sram_bytes": each.sram_bytes}
+            for each in assembly.operations(assembly.parts)
+        ],
+        "timeline": _timeline(assembly),
+        **assembly.costs,
+        **board,
+        **AsMethod(),
+        **Delivered(),
+        "preprocessing": request.preprocessing.to_json(),
+        "accuracy": accuracy,
+        "evaluation": None,
+        "search": search,
+        "verification": verification,
+        "notices": [
+            *program.notices,
+            *_requantised_notices(assembly),
+            *accuracy_notices(
+                request.target, list(map(output_name, model_outputs(assembly.manifest))), layers, accuracy, search
+            ),
+            *_repair_notices(verification),
+            *_missing_kernel_notices(assembly),
+            *_notices(request, assembly.costs),
+        ],
+        "seconds": seconds,
+        "emitted": {},
+        "files": [],
+    }
+
+
+def _calls(graph: Graph) -> list[Origin]:
+    return [node.origin for node in graph.nodes() if runs_on_cpu(node) and node.op != PICK]
+
+
+def _on_cpu(assembly: Assembly) -> list[Origin]:
+    """The calls that the CPU does all or some of."""
+    hosted = {node for part in assembly.cpu_parts for node in part.source.nodes() if not node.is_constant}
+    layers = dict.fromkeys(node.origin for node in assembly.graph.nodes() if node in hosted and node.origin.op)
+    return [*_calls(assembly.graph), *layers]
+
+
+def _call_tasks(assembly: Assembly) -> list[tuple[Node, Task]]:
+    nodes = (step for step in assembly.steps if isinstance(step, Node) and step.op != PICK)
+    tasks = assembly.schedule.tasks if assembly.schedule else ()
+    return list(
+        zip(nodes, (x for x in tasks if isinstance(x.step, CpuStep) and x.step.op != CpuStep.TOSA), strict=False)
+    )
+
+
+def _timeline(assembly: Assembly) -> list[Turn]:
+    turns: list[Turn] = []
+    partitions = iter(assembly.manifest["partitions"])
+    for task in assembly.schedule.tasks if assembly.schedule else ():
+        work = task.step.layer if isinstance(task.step, CpuStep) else "hand-over"
+        if turns and (turns[-1]["processor"], turns[-1]["work"]) == ("cpu", work):
+            turns[-1]["cycles"] += task.cycles
+        elif task.cycles:
+            turns.append({"processor": "cpu", "work": work, "cycles": task.cycles})
+        if isinstance(task.step, NpuStep):
+            entry = next(partitions)
+            turns.append({"processor": "npu", "work": entry["tosa"], "cycles": entry.get("cycles", 0)})
+    return turns
+
+
+def _layers(assembly: Assembly, is_cpu: bool) -> list[Layer]:
+    """A row for each layer that costs cycles or adds noise. What was folded into a layer counts with it."""
+    cycles: Counter[Origin] = Counter()
+    macs: Counter[Origin] = Counter()
+    moving: Counter[Origin] = Counter()
+    sparse = {each.origin for each in assembly.operations(assembly.parts) if each.sparse}
+    noise: dict[Origin, float] = defaultdict(float)
+    on_cpu: Counter[Origin] = Counter()
+    for node, task in _call_tasks(assembly):
+        on_cpu[node.origin] += task.cycles
+    parts = [(part, on_cpu if is_cpu else cycles) for part in assembly.parts]
+    for part, spent in [*parts, *((part, on_cpu) for part in assembly.cpu_parts)]:
+        for operation in assembly.operations([part]):
+            spent[operation.origin] += operation.cycles
+            macs[operation.origin] += operation.macs
+            moving[operation.origin] += operation.memory_cycles
+            noise[operation.origin] += 0
+        for origin, share in part.quantised.noise.items():
+            noise[origin] += share
+    return [
+        Layer(
+            name=at.name,
+            op=at.op,
+            module=at.module,
+            source=at.source,
+            layer=at.layer,
+            cycles=cycles[at],
+            macs=macs[at],
+            noise=noise[at],
+            cpu_cycles=on_cpu[at],
+            memory_cycles=moving[at],
+            sparse=at in sparse,
+        )
+        for at in dict.fromkeys([*noise, *on_cpu])
+    ]
+
+
+def _cpu_layer(origin: Origin, reason: str, request: Request) -> CpuLayer:
+    """With the limits of a declined operator, and how to lower it after all."""
+    advice = ""
+    if not reason.startswith(("the recipe", offload.REASON)) and not origin.op.startswith("torch."):
+        limits = " ".join(request.plugins.limits(origin.op, request.target))
+        advice = f"Limits on {request.target.name}: {limits} " * bool(limits)
+        advice += f"To lower it yourself: armpipe new-plugin NAME --op {origin.op}"
+    return {"layer": origin.layer, "op": origin.op, "source": origin.source, "reason": reason, "advice": advice}
+
+
+def _requantised_notices(assembly: Assembly) -> list[str]:
+    layers = list(
+        dict.fromkeys(
+            origin.layer for part in (*assembly.parts, *assembly.cpu_parts) for origin in part.quantised.requantised
+        )
+    )
+    named = ", ".join(layers[:3]) + f" and {len(layers) - 3} more layers" * (len(layers) > 3)
+    notice = (
+        f"the weights of {named} came quantised, and were quantised again. To keep their integers, give them one "
+        "scale for each output channel, no zero point, and no more bits than --weights has"
+    )
+    return [notice] if layers else []
+
+
+def _repair_notices(verification: Verification | None) -> list[str]:
+    return [
+        f"the command stream was wrong at {each['layer']} ({each['op']}): {each['fault']}. To put it right, "
+        f"{each['remedy']}. Please send {each['tosa']} with a bug report"
+        for each in (verification["repairs"] if verification else ())
+    ]
+
+
+def _missing_kernel_notices(assembly: Assembly) -> list[str]:
+    layers = ", ".join(str(node.origin) for node, task in _call_tasks(assembly) if not task.routine)
+    notice = f"there is no C for {layers}, which the CPU's cycles leave out. A plugin can bring a kernel for it"
+    return [notice] if layers else []
+
+
+def _notices(request: Request, costs: Costs) -> list[str]:
+    broken = [f"the plugin {name} is broken and was left out: {why}" for name, why in request.plugins.broken.items()]
+    if not (board := request.board):
+        return broken
+    of_size = board.review(costs.get("ram_bytes", 0), costs.get("flash_bytes", 0)) if board.review else ()
+    return [*board.notices, *of_size, *broken]

@@ -1,1 +1,0 @@
-"""Applying rewrites to a graph, in their order."""

@@ -1,0 +1,1 @@
+"""Goals, moves, and the one search among them."""

@@ -1,0 +1,156 @@
+"""Placement by cost: which work is cheaper on the CPU than on the NPU, with the hand-over counted."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from typing import Any
+
+from ..artifact.assemble import Assembly, plain_port
+from ..artifact.firmware.host import Host
+from ..artifact.firmware.schedule import HAND_OVER_CYCLES
+from ..config.options import Options
+from ..config.targets import Target
+from ..errors import Rejected
+from ..extension.records.backends import Estimate
+from ..extension.records.formats import CpuStep
+from ..frontend import calls
+from ..ir.graph import PICK, Graph, Node, Origin, runs_on_cpu
+from ..ir.ports import Port
+from ..passes.optimise.algebra import has_fixed_weights
+from ..passes.partition import CpuGraph, ends
+
+Price = Callable[[Graph], Estimate]  # Of a partition by itself, on the CPU if it is a `CpuGraph`.
+
+REASON = "it is cheaper there, by estimate"
+_ELEMENTS_A_CYCLE = 16  # No CPU is faster, so a layer that the NPU does at this rate need not be priced.
+_FAR_FASTER, _FAR_FEWER = 4, 1_000_000  # Times, and cycles: what makes a mixed build worth having unasked.
+_MOST_PASSES = 300
+_MACS_A_BYTE = 16  # For so many multipliers, an NPU's ports move about a byte a cycle.
+_NO_PASS = ("tosa.RESHAPE", "tosa.RESCALE", "tosa.CLAMP")  # As a rule.
+_VIEWS = ("tosa.RESHAPE", "tosa.TRANSPOSE")
+
+
+def cheaper_calls(source: Graph, lowered: Graph, host: Host, price: Price, options: Options) -> dict[Origin, str]:
+    """The PyTorch calls whose own kernels beat what they were lowered to, or that do not fit the RAM that way.
+
+    Unless the user names the CPU, a call must be far slower on the NPU.
+    """
+    layers, readers, users, found = _by_layer(lowered.nodes()), source.users(), lowered.users(), {}
+    factor, least = (1, 0) if options.cpu else (_FAR_FASTER, _FAR_FEWER)
+    for call in source.nodes():
+        nodes = layers.get(call.origin, [])
+        if not (host.target and host.plugins.kernels(call.op, host.target)) or any(map(runs_on_cpu, nodes)):
+            continue
+        routine, work = host.work(_as_step(call, readers[call]), lambda _: None).routine, sum(map(_work, nodes))
+        # An NPU does about an element a cycle.
+        if not routine or work < max(routine.cycles, HAND_OVER_CYCLES, 0 if options.ram else least):
+            continue
+        on_cpu, on_npu = routine.cycles + _hand_over(call.inputs), price(Graph(*ends(nodes, users, lowered.outputs)))
+        if on_npu.cycles > max(factor * on_cpu, on_cpu + least) or on_npu.ram_bytes > options.budgets()[0]:
+            found[call.origin] = f"{REASON}: {on_cpu:,} cycles against {on_npu.cycles:,}. --strict keeps it on the NPU"
+    return found
+
+
+def cheaper_nodes(assembly: Assembly, price: Price) -> set[Node]:
+    """Whole layers, the products in them, and partitions too small for their hand-over.
+
+    Layers with weights stay: they wait on flash, which the CPU's estimate knows nothing of.
+    """
+    search, moved = _Search(assembly.graph, price), set[Node]()
+    for part in assembly.parts:
+        nodes = [node for node in part.source.nodes() if not node.is_constant]
+        cycles = part.compiled.estimate.cycles if part.compiled.estimate else 0
+        if len(assembly.steps) > 1 and search.saving(nodes, cycles + HAND_OVER_CYCLES) > 0:
+            moved.update(nodes)
+    layers = _by_layer(node for part in assembly.parts for node in part.source.nodes())
+    for origin, cycles in _spent(assembly).items():
+        if cycles > HAND_OVER_CYCLES and (nodes := layers.get(origin, [])):
+            products = [search.with_views(node) for node in nodes if node.op == "tosa.MATMUL"]
+            choices = [
+                (search.saving(nodes, cycles), nodes),
+                (sum(map(search.saving, products)), [node for product in products for node in product]),
+            ]
+            saving, best = max(choices, key=lambda choice: choice[0])
+            inputs, outputs = ends(best, search.users, assembly.graph.outputs)
+            moved.update(best if saving > _hand_over(inputs + outputs) else ())
+    return moved
+
+
+def rough_estimate(finished: Graph, target: Target) -> Estimate | None:
+    """For a layer of so many passes that its back end could take minutes over it: the time that their bytes take."""
+    passes = [node for node in finished.nodes() if not node.is_constant and node.op not in _NO_PASS]
+    if not target.is_npu or len(passes) <= _MOST_PASSES:
+        return None
+    moved = [sum(x.size * x.dtype.bits // 8 for x in (node, *node.inputs)) for node in passes]
+    return Estimate(sum(moved) * _MACS_A_BYTE // target.macs, max(moved), 0)
+
+
+class _Search:
+    def __init__(self, graph: Graph, price: Price) -> None:
+        self.users, self._results, self._price = graph.users(), set(graph.outputs), price
+        self._known: dict[Any, float] = {}  # A model repeats its layers.
+
+    def saving(self, nodes: Sequence[Node], on_npu: float | None = None) -> float:
+        if any(map(has_fixed_weights, nodes)):
+            return 0
+        on_npu = self._cycles(Graph, nodes) if on_npu is None else on_npu
+        if on_npu == float("inf") or on_npu * _ELEMENTS_A_CYCLE < sum(map(_work, nodes)):
+            return 0
+        return max(on_npu - self._cycles(CpuGraph, nodes), 0)
+
+    def with_views(self, product: Node) -> list[Node]:
+        """A product, with the transposes that only it reads. A CPU can read an operand either way round."""
+
+        def views(node: Node) -> Iterator[Node]:
+            for x in node.inputs:
+                if x.op in _VIEWS and self.users[x] == [node] and x not in self._results and _keeps_matrices(x):
+                    yield from (*views(x), x)
+
+        return [*dict.fromkeys(views(product)), product]
+
+    def _cycles(self, kind: type[Graph], nodes: Sequence[Node]) -> float:
+        key = kind, *((node.op, node.shape, *(x.shape for x in node.inputs)) for node in nodes)
+        if key not in self._known:
+            self._known[key] = float("inf")
+            with suppress(Rejected):
+                self._known[key] = self._price(kind(*ends(nodes, self.users, self._results))).cycles
+        return self._known[key]
+
+
+def _by_layer(nodes: Iterable[Node]) -> dict[Origin, list[Node]]:
+    layers: dict[Origin, list[Node]] = defaultdict(list)
+    for node in nodes:
+        if not node.is_constant:
+            layers[node.origin].append(node)
+    return layers
+
+
+def _keeps_matrices(view: Node) -> bool:
+    return view.op == "tosa.RESHAPE" or view.attrs["perms"][:-2] == tuple(range(view.rank - 2))
+
+
+def _work(node: Node) -> int:
+    if node.op == "tosa.MATMUL":
+        return node.size * node.inputs[0].shape[-1]
+    return 0 if node.op in _VIEWS or node.op.startswith("prim.") else node.size
+
+
+def _hand_over(crossing: Sequence[Node]) -> int:
+    return HAND_OVER_CYCLES + sum(node.size for node in crossing if not node.is_constant) // 2
+
+
+def _spent(assembly: Assembly) -> Counter[Origin]:
+    spent: Counter[Origin] = Counter()
+    for operation in assembly.operations(assembly.parts):
+        spent[operation.origin] += operation.cycles
+    return spent
+
+
+def _as_step(call: Node, users: Sequence[Node]) -> CpuStep:
+    def port(node: Node) -> Port:
+        return plain_port(node.origin.name, node.shape, node.dtype)
+
+    inputs, picked = tuple(map(port, call.inputs)), {x.attrs["index"]: port(x) for x in users if x.op == PICK}
+    outputs = tuple(map(picked.get, range(call.attrs["results"]))) if "results" in call.attrs else (port(call),)
+    arguments = calls.convert(call.attrs["arguments"], calls.Slot, lambda slot: inputs[slot.index])
+    return CpuStep(call.op, call.origin.layer, arguments, inputs, outputs)

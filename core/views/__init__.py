@@ -1,1 +1,0 @@
-"""Builds as people compare them."""
