@@ -11,6 +11,7 @@ import pluggy
 
 from .extension.records.backends import Backend
 from .extension.records.formats import Format
+from .extension.records.importers import Importer, Translation
 from .extension.records.operators import Kernel, Rewrite, SupportCheck, Visitor
 
 hookspec = pluggy.HookspecMarker("armpipe")
@@ -50,4 +51,10 @@ def armpipe_formats() -> Iterable[Format]:
 @hookspec
 def armpipe_backends() -> Iterable[Backend]:
     """The plugin's targets, and how finished TOSA becomes their files. Two for one target are a conflict."""
+    raise NotImplementedError
+
+
+@hookspec
+def armpipe_importers() -> Iterable[Importer | Translation]:
+    """Kinds of model file, and their operators in PyTorch's. A translation that is not armpipe's own comes first."""
     raise NotImplementedError

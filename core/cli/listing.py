@@ -23,9 +23,9 @@ def list_ops(
     plugins = registry.installed()
     warn(f"the plugin {name} is broken and was left out: {cause}" for name, cause in plugins.broken.items())
     chosen = plugins.target(target) if target else None
-    entries = catalogue.operators(plugins, chosen)
+    entries, imported = catalogue.operators(plugins, chosen), catalogue.imported_operators(plugins)
     if as_json:
-        print_json(entries)
+        print_json([*entries, *imported])
         return
     lines = []
     for entry in entries:
@@ -35,6 +35,8 @@ def list_ops(
             text = " ".join([f"{', '.join(support['types']) or 'by rewriting'}.", *support["limits"]])
             alike.setdefault(text, []).append(name)
         lines += [f"    {', '.join(names)}: {text}" for text, names in alike.items()]
+    lines += ["", "Operators of model files, which are translated to those above:"] * bool(imported)
+    lines += [f"{entry['op']}  (plugin {entry['plugin']})" for entry in imported]
     if limits := catalogue.tosa_limits(plugins, chosen):
         lines += ["", "Limits on the TOSA that any operator is lowered to:"]
         lines += [f"{ops}\n    {names}: {limit}" for ops, names, limit in limits]

@@ -43,6 +43,16 @@ def operators(registry: Registry, target: Target | None = None) -> list[dict[str
     return [entries[op] for op in sorted(entries)]
 
 
+def imported_operators(registry: Registry) -> list[dict[str, Any]]:
+    """One entry for each operator of a model file. Its limits are those of the PyTorch operators that it becomes."""
+    owners = {(each.name, op): registry.owner(each) for each in registry.importers for op in each.built_in}
+    owners |= {(each.importer, op): registry.owner(each) for each in registry.translating for op in each.ops}
+    return [
+        {"op": f"{importer.lower()}.{op}", "plugin": owner, "importer": importer, "targets": {}}
+        for (importer, op), owner in sorted(owners.items())
+    ]
+
+
 def tosa_limits(registry: Registry, target: Target | None = None) -> list[tuple[str, str, str]]:
     """The limits that hold whichever PyTorch operator leads to a TOSA one: operators, targets, and the sentence."""
     names: dict[tuple[str, str], list[str]] = {}

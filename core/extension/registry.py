@@ -2,12 +2,12 @@
 
 import importlib
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import cache
 from importlib.metadata import Distribution, entry_points
 from itertools import product
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import pluggy
 
@@ -19,18 +19,21 @@ from ..errors import ArmpipeError, PluginError
 from .order import precedence
 from .records.backends import Backend
 from .records.formats import Format
+from .records.importers import Importer, Translation
 from .records.operators import Kernel, Record, Rewrite, SupportCheck, Visitor
 
 API_VERSION = 1  # A plugin says which it was written for in its attribute ARMPIPE_API.
 
 AnyRecord = TypeVar("AnyRecord", bound=Record)
-HOOKS = {
-    "armpipe_visitors": Visitor,
-    "armpipe_rewrites": Rewrite,
-    "armpipe_support_checks": SupportCheck,
-    "armpipe_kernels": Kernel,
-    "armpipe_formats": Format,
-    "armpipe_backends": Backend,
+Given = Record | Format | Backend | Importer | Translation
+HOOKS: dict[str, tuple[type[Given], ...]] = {
+    "armpipe_visitors": (Visitor,),
+    "armpipe_rewrites": (Rewrite,),
+    "armpipe_support_checks": (SupportCheck,),
+    "armpipe_kernels": (Kernel,),
+    "armpipe_formats": (Format,),
+    "armpipe_backends": (Backend,),
+    "armpipe_importers": (Importer, Translation),
 }
 
 
@@ -51,7 +54,7 @@ class Registry:
         self.plugins, self.distributions = dict(plugins), dict(distributions or {})
         self._unloaded = dict(broken or {})
         self.broken = dict(self._unloaded)
-        self.given: dict[str, list[Record | Format | Backend]] = {}
+        self.given: dict[str, list[Given]] = {}
         for name, plugin in plugins.items():
             try:
                 self.given[name] = _records_of(name, plugin)
@@ -129,6 +132,11 @@ class Registry:
         found = [record for record in records if isinstance(record, Kernel) and host.matches(record.targets)]
         return sorted(found, key=lambda kernel: self.is_built_in(self.owner(kernel)))
 
+    def translations(self, importer: str) -> dict[str, Callable[..., Any]]:
+        """An importer's table. Another plugin's entry takes the place of one of armpipe's."""
+        own = [record for record in self.translating if record.importer.lower() == importer.lower()]
+        return {op: record.function for record in own for op in record.ops}
+
     def simulator(self, target: Target) -> Backend:
         """The back end that runs a target's C: its own, unless that cannot and another can."""
         own = self.backend(target)
@@ -140,7 +148,7 @@ class Registry:
         for name, cause in self.broken.items():
             error.add_note(f"the plugin {name} is broken and was left out: {cause}")
 
-    def owner(self, record: Record | Backend) -> str:
+    def owner(self, record: Given) -> str:
         return self._owners.get(id(record), "core")
 
     def of_kind(self, kind: type[AnyRecord], target: Target) -> list[AnyRecord]:
@@ -176,6 +184,9 @@ class Registry:
     def _index(self) -> None:
         working = [(name, record) for name, given in self.given.items() if name not in self.broken for record in given]
         self.formats = [(name, record) for name, record in working if isinstance(record, Format)]
+        ours_first = [record for name, record in sorted(working, key=lambda entry: not self.is_built_in(entry[0]))]
+        self.importers = [record for record in reversed(ours_first) if isinstance(record, Importer)]
+        self.translating = [record for record in ours_first if isinstance(record, Translation)]
         self._backends = [(name, record) for name, record in working if isinstance(record, Backend)]
         self._backends.sort(key=lambda entry: (not self.is_built_in(entry[0]), entry[0]))
         self.targets = [target for _, backend in self._backends for target in backend.targets]
@@ -226,7 +237,7 @@ def _cause(error: BaseException) -> str:
     return text if isinstance(error, PluginError) else f"{type(error).__name__}: {text}"
 
 
-def _records_of(name: str, plugin: object) -> list[Record | Format | Backend]:
+def _records_of(name: str, plugin: object) -> list[Given]:
     if (written_for := getattr(plugin, "ARMPIPE_API", API_VERSION)) != API_VERSION:
         raise PluginError(f"it was written for API version {written_for!r}, and this armpipe has {API_VERSION}")
     manager = pluggy.PluginManager("armpipe")
@@ -235,11 +246,11 @@ def _records_of(name: str, plugin: object) -> list[Record | Format | Backend]:
     manager.check_pending()
     if not manager.get_hookcallers(plugin):
         raise PluginError("it implements no hook; mark each with @api.hookimpl")
-    records: list[Record | Format | Backend] = []
+    records: list[Given] = []
     for hook, kind in HOOKS.items():
         given = [record for result in getattr(manager.hook, hook)() for record in result]
         if not all(isinstance(record, kind) for record in given):
-            raise PluginError(f"{hook} must return {kind.__name__} records")
+            raise PluginError(f"{hook} must return {' or '.join(each.__name__ for each in kind)} records")
         records += given
     for record in records:
         if isinstance(record, Record):
