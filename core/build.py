@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,12 +14,14 @@ from .artifact.firmware.names import identifier
 from .artifact.manifest import REPORT, model_outputs
 from .artifact.schema import Evaluation, Report, with_evaluation, with_firmware
 from .data import samples
+from .data.classes import class_count
 from .errors import ArmpipeError
 from .extension import registry
 from .extension.format_names import check_formats
 from .extension.records.backends import Backend
 from .extension.registry import Registry
 from .ir.dtypes import Array
+from .ir.ports import Port
 from .report import page
 from .report.summary import summary
 from .runtime import calling, runner
@@ -162,20 +164,29 @@ def built_by(backend: Backend, report: Report, files: dict[str, bytes]) -> Build
 
 
 def samples_for(method: Report, inputs: Any, preprocessing: samples.Preprocessing | None = None) -> samples.Samples:
-    how = _preprocessing(method, preprocessing)
-    return samples.read(inputs, calling.signature(method), finite=False, preprocessing=how)
+    how, finite = _preprocessing(method, preprocessing), calling.quantised_inputs(method)
+    return samples.read(inputs, calling.signature(method), finite=finite, preprocessing=how)
 
 
 def dataset_for(
     method: Report, source: Any, labels: Any = None, preprocessing: samples.Preprocessing | None = None
 ) -> samples.Dataset:
-    how = _preprocessing(method, preprocessing)
-    return samples.open_data(source, calling.signature(method), labels=labels, finite=False, preprocessing=how)
+    first = Port.from_json(method["outputs"][0])
+    return samples.open_data(
+        source,
+        calling.signature(method),
+        labels=labels,
+        finite=calling.quantised_inputs(method),
+        preprocessing=_preprocessing(method, preprocessing),
+        class_count=None if "part_along" in method["outputs"][0] else class_count(first.model_shape, first.model_dtype),
+    )
 
 
 def _preprocessing(method: Report, stated: samples.Preprocessing | None) -> samples.Preprocessing:
-    """What the build recorded, but for what is stated now."""
-    return samples.Preprocessing.of(method.get("preprocessing", {}) | (stated.to_json() if stated else {}))
+    """What the build recorded, but for what is stated now. A header is one file's own."""
+    recorded = method.get("preprocessing", {}) | {"header": None}
+    how = samples.Preprocessing.of(recorded | (stated.to_json() if stated else {}))
+    return replace(how, has_state=bool(method["state"]))
 
 
 def backend_of(build: Build) -> Backend:

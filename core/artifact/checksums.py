@@ -15,6 +15,7 @@ _ESTIMATES = ("vela_flags", "cycles", "ram_bytes", "flash_bytes")  # Of a partit
 class Checksums(TypedDict):
     files: dict[str, str]
     keys: dict[str, str]  # Of the report.
+    written: dict[str, str]  # Of every file as armpipe wrote it, to tell those that the user has edited.
 
 
 def checksums(report: Mapping[str, Any], files: Mapping[str, bytes]) -> Checksums:
@@ -23,8 +24,9 @@ def checksums(report: Mapping[str, Any], files: Mapping[str, bytes]) -> Checksum
     for own in methods_of(report).values():
         names |= {own.get("constants", CONSTANTS), *(name for kind, name in files_named(own) if kind != "stream")}
     return {
-        "files": {name: _digest(files[name]) for name in sorted(names & files.keys())},
-        "keys": {key: _digest(_canonical(value)) for key, value in _needed(report).items()},
+        "files": {name: digest(files[name]) for name in sorted(names & files.keys())},
+        "keys": {key: digest(_canonical(value)) for key, value in _needed(report).items()},
+        "written": {name: digest(files[name]) for name in sorted(files)},
     }
 
 
@@ -39,7 +41,7 @@ def first_change(report: Mapping[str, Any], files: Mapping[str, bytes]) -> tuple
     for name, checksum in then["files"].items():
         if name not in files:
             return REPORT, f"it does not list {name}"
-        if _digest(files[name]) != checksum:
+        if digest(files[name]) != checksum:
             return name, f"it does not match its checksum in {REPORT}"
     return None
 
@@ -59,5 +61,5 @@ def _canonical(value: Any) -> bytes:
     return json.dumps(plain, sort_keys=True).encode()
 
 
-def _digest(content: bytes) -> str:
+def digest(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()[:16]

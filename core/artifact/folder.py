@@ -5,25 +5,28 @@ draft folder inside it. One rename then marks the draft as ready, and only after
 If the process dies before the rename the earlier build is untouched; if after, the next reader finishes the move.
 """
 
+import itertools
 import json
 import os
 import shutil
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from ..config.recipe import FILE as RECIPE
 from ..errors import ArmpipeError
 from ..ir.ports import Port
 from ..report.costs import by_module
 from ..report.summary import summary
 from ..runtime.methods import files_of
-from .checksums import checksums, first_change
+from .checksums import checksums, digest, first_change
 from .manifest import REPORT, files_named, is_plain_name
 from .schema import FORMAT, Report
 
 _LOCK, _DRAFT, _READY = ".armpipe-lock", ".armpipe-draft", ".armpipe-ready"
 _CLUTTER = {".DS_Store", ".gitignore", ".gitkeep", "Thumbs.db", "desktop.ini", "lost+found"}
+_CLOCK_SECONDS = 2  # FAT, the coarsest file system, keeps times to this.
 
 
 def read_report(folder: Path) -> Report:
@@ -133,7 +136,6 @@ def write(folder: Path, report: Mapping[str, Any], files: Mapping[str, bytes]) -
     """Put a build in place of the earlier one, which stays whole until the new one is complete."""
     if not os.path.exists(folder / _LOCK):  # A folder that is not ours is refused before a lock is put in it.
         check_replaceable(folder)
-    listed = json.dumps({**report, "files": sorted(files), "checksums": checksums(report, files)}, indent=1).encode()
     with _writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
         with _lock(folder):
@@ -142,6 +144,12 @@ def write(folder: Path, report: Mapping[str, Any], files: Mapping[str, bytes]) -
             _check_subfolders(folder, files)
             if theirs := sorted(name for name in files.keys() - _owned(folder) if os.path.lexists(folder / name)):
                 raise ArmpipeError(f"{folder / theirs[0]} is in the way, and armpipe did not write it; move it")
+            edited = _edited(folder)
+            kept = {name: then for name, then in edited.items() if (folder / name).read_bytes() == files.get(name)}
+            _set_aside(folder, edited.keys() - kept.keys())
+            sums = checksums(report, files)
+            sums["written"] |= kept
+            listed = json.dumps({**report, "files": sorted(files), "checksums": sums}, indent=1).encode()
             draft = folder / _DRAFT
             shutil.rmtree(draft, ignore_errors=True)
             try:
@@ -157,6 +165,34 @@ def write(folder: Path, report: Mapping[str, Any], files: Mapping[str, bytes]) -
             finally:  # Also after Ctrl-C: back if the draft was not ready, and on to the end if it was.
                 shutil.rmtree(draft, ignore_errors=True)
                 _move_into_place(folder)
+
+
+def _edited(folder: Path) -> dict[str, str]:
+    """The build's files that are not as armpipe wrote them, each with the checksum that it had then."""
+    if not (folder / REPORT).exists():
+        return {}
+    report: Mapping[str, Any] = read_report(folder)
+    present = [name for name in report["files"] if (folder / name).is_file()]
+    sums = report.get("checksums")
+    if isinstance(sums, dict) and isinstance(written := sums.get("written"), dict):
+        return {x: written.get(x, "") for x in present if digest((folder / x).read_bytes()) != written.get(x)}
+    # Earlier releases kept no such checksums, but wrote the report last.
+    latest = (folder / REPORT).stat().st_mtime + _CLOCK_SECONDS
+    return {name: "" for name in present if (folder / name).stat().st_mtime > latest}
+
+
+def _set_aside(folder: Path, edited: Collection[str]) -> None:
+    """Make way for a new build. An edited recipe is often what it was made from, and a damaged file is why it was."""
+    sums: Any = read_report(folder).get("checksums") if edited else None
+    replaceable = {RECIPE, *(sums.get("files") or () if isinstance(sums, dict) else ())}
+    if theirs := sorted(set(edited) - replaceable):
+        raise ArmpipeError(
+            f"{', '.join(str(folder / name) for name in theirs)}: changed since armpipe wrote it, and the new build "
+            "would replace or delete it. Move it away, or delete it if you do not need it, or choose another folder"
+        )
+    for name in edited:
+        copies = (folder / f"{name}.edited{number or ''}" for number in itertools.count())
+        shutil.copyfile(folder / name, next(path for path in copies if not os.path.lexists(path)))
 
 
 def _owned(folder: Path) -> set[str]:

@@ -28,6 +28,12 @@ _FLAGS = {
     "label_column": Annotated[
         str | None, _option("The CSV column that is no input, counted from 1.", metavar="NAME|N")
     ],
+    "header": Annotated[
+        bool | None, _option("Whether a CSV file's first row names its columns.", "--header/--no-header")
+    ],
+    "classes": Annotated[
+        str | None, _option("The classes' names, in the order of the model's scores.", metavar="A,B,C|0-11|FILE")
+    ],
 }
 
 

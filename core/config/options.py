@@ -57,7 +57,7 @@ class Options:
     system_config: str | None = None  # Names of sections in that file.
     memory_mode: str | None = None
 
-    resize: int | str | Sequence[int] | None = None  # From here to label_column: how files become inputs.
+    resize: int | str | Sequence[int] | None = None  # From here to classes: how files become inputs.
     interpolation: str | None = None
     crop: bool | None = None
     channels: str | None = None
@@ -67,6 +67,8 @@ class Options:
     resample: bool | None = None
     columns: str | Sequence[str | int] | None = None
     label_column: str | int | None = None
+    header: bool | None = None
+    classes: str | os.PathLike[str] | Sequence[str | int] | None = None
 
     io_layout: str = "model"
     io_scales: str = "tensor"  # With "channel", a port whose channels are unlike in size has a scale for each.

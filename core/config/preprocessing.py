@@ -1,9 +1,11 @@
 """How files of images, sound and rows become a model's input. The user states it, and a build records it."""
 
+import os
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, fields
 from fractions import Fraction
+from pathlib import Path
 from typing import Any
 
 from ..errors import ArmpipeError
@@ -12,7 +14,7 @@ from .options import require_choice, require_known
 _CHOICES: dict[str, tuple[object, ...]] = {
     "interpolation": ("bilinear", "bicubic", "nearest"),
     "channels": ("rgb", "bgr", "rgba", "grey", "mono"),
-    **dict.fromkeys(("crop", "resample"), (True, False)),
+    **dict.fromkeys(("crop", "resample", "header"), (True, False)),
 }
 _LONGEST_SIDE = 16384
 _HIGHEST_RATE = 1_000_000
@@ -32,6 +34,9 @@ class Preprocessing:
     resample: bool | None = None
     columns: tuple[str, ...] | None = None
     label_column: str | None = None
+    header: bool | None = None
+    classes: tuple[str, ...] | None = None
+    has_state: bool = False  # Found in the model, never stated. Such a model hears the whole of each recording.
 
     @classmethod
     def of(cls, given: Mapping[str, Any]) -> "Preprocessing":
@@ -48,11 +53,11 @@ class Preprocessing:
         return cls.of({key: values.get(key) for key in KEYS})
 
     def to_json(self) -> dict[str, Any]:
-        stated = {key: value for key, value in asdict(self).items() if value is not None}
+        stated = {key: value for key, value in asdict(self).items() if key in KEYS and value is not None}
         return {key: list(value) if isinstance(value, tuple) else value for key, value in stated.items()}
 
 
-KEYS = tuple(field.name for field in fields(Preprocessing))
+KEYS = tuple(field.name for field in fields(Preprocessing) if field.name != "has_state")
 
 
 def _words(value: Any) -> list[str]:
@@ -96,6 +101,24 @@ def _columns(key: str, value: Any) -> tuple[str, ...]:
     return tuple(columns)
 
 
+def _classes(key: str, value: Any) -> tuple[str, ...]:
+    """Names with commas between, a span such as 0-11, or a file with a name on each line."""
+    if isinstance(value, os.PathLike) or (isinstance(value, str) and os.path.isfile(value)):
+        try:
+            value = Path(value).read_text("utf-8-sig").strip().splitlines()
+        except (OSError, UnicodeError) as error:
+            raise ArmpipeError(f"cannot read the {key} in {value} as UTF-8 text: {error}") from None
+    elif not isinstance(value, list | tuple):
+        value = str(value).split(",") if "," in str(value) else _columns(key, value)
+    names = tuple(str(name).strip() for name in value)
+    if len(names) < 2 or not all(names):
+        raise ArmpipeError(
+            f"{key} must be the names in the order of the model's scores, as in cat,dog or 0-11, "
+            f"or a file with one on each line; not {','.join(names)[:80]!r}"
+        )
+    return names
+
+
 def _choice(key: str, value: Any) -> Any:
     value = value.lower().replace("gray", "grey") if isinstance(value, str) else value
     require_choice(key, value, _CHOICES[key])
@@ -108,5 +131,6 @@ _PARSERS: dict[str, Callable[[str, Any], Any]] = {
     "std": _numbers,
     "sample_rate": _rate,
     "columns": _columns,
+    "classes": _classes,
     "label_column": lambda _, value: str(value),
 }

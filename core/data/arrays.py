@@ -1,7 +1,7 @@
 """Holding arrays against the shapes and types of a model's inputs."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,27 @@ Signature = dict[str, tuple[Shape, DType]]
 Samples = list[Array]  # One array an input, with the samples on its first axis.
 
 _ELEMENTS_AT_ONCE = 1 << 20
+
+
+class Sequences(list[Array]):
+    """Samples that know where each recording or sequence begins."""
+
+    starts: tuple[int, ...] = (0,)
+
+
+class Start(list[Array]):
+    """The inputs of a sample that begins a recording or a sequence. State is reset before it."""
+
+
+def starts_of(columns: Samples) -> tuple[int, ...]:
+    return columns.starts if isinstance(columns, Sequences) else (0,)
+
+
+def one_by_one(columns: Samples, indices: Iterable[int] | None = None) -> Iterator[list[Array]]:
+    """The inputs of these samples, or of all."""
+    starts = set(starts_of(columns))
+    for index in range(count_of(columns)) if indices is None else indices:
+        yield (Start if index in starts else list)(column[index, ...] for column in columns)
 
 
 def stored_as(dtype: DType) -> np.dtype[Any]:
@@ -55,12 +76,14 @@ def stacked(values: Sequence[Any], signature: Signature, where: str, first: int)
     return columns
 
 
-def converted(columns: Samples, signature: Signature, where: str, first: int, finite: bool) -> Iterator[Samples]:
-    """The samples in the model's types, a few at a time."""
+def converted(
+    columns: Samples, signature: Signature, where: str, first: int, finite: Container[str]
+) -> Iterator[Samples]:
+    """The samples in the model's types, a few at a time. The inputs named in `finite` may hold no NaN or infinity."""
     step = max(1, _ELEMENTS_AT_ONCE // max(1, sum(math.prod(shape) for shape, _ in signature.values())))
     for start in range(0, count_of(columns), step):
         yield [
-            _converted(column[start : start + step], name, dtype, where, first + start, finite)
+            _converted(column[start : start + step], name, dtype, where, first + start, name in finite)
             for column, (name, (_, dtype)) in zip(columns, signature.items(), strict=True)
         ]
 
@@ -73,7 +96,11 @@ def _converted(array: Array, name: str, dtype: DType, where: str, first: int, fi
     with np.errstate(over="ignore"):
         result = np.array(array, stored_as(dtype), order="C")
     if dtype.is_float:
-        bad, complaint = ~np.isfinite(result) & finite, "holds NaN or infinity"
+        bad = ~np.isfinite(result) & finite
+        complaint = (
+            "holds NaN or infinity, for which a quantised input has no code. "
+            "Replace them first, as with numpy.nan_to_num, and do the same in firmware"
+        )
     else:
         narrowed = DType.INT32 if dtype is DType.INT64 else dtype
         bad, complaint = array.astype(narrowed.numpy) != array, f"has values that do not fit {narrowed}"

@@ -1,6 +1,6 @@
 """Named and labelled samples, one at a time."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
@@ -9,9 +9,11 @@ from typing import Any, NoReturn
 from ..config.preprocessing import Preprocessing
 from ..errors import ArmpipeError
 from ..ir.dtypes import Array
-from . import folders, labels, rows, sources, tensors
-from .arrays import Samples, Signature, converted, count_of, stacked
+from . import classes, folders, labels, rows, sources, tensors
+from .arrays import Samples, Signature, Start, as_array, converted, count_of, stacked
 from .sources import Part
+
+Chunk = tuple[Samples, set[int]]  # A few samples, and those of them that begin a sequence.
 
 _MOST_COUNTED = 1000  # Parts past the last label, for the message. An iterator need not end.
 
@@ -19,8 +21,9 @@ _MOST_COUNTED = 1000  # Parts past the last label, for the message. An iterator 
 @dataclass(frozen=True)
 class Sample:
     name: str  # Its file, its line or its index.
-    inputs: list[Array]
+    inputs: list[Array]  # A `Start`, if it begins a recording or a sequence.
     label: int | None
+    among: int | None = None  # How many names the label was numbered among, if they may not be all the model's.
 
 
 @dataclass
@@ -29,13 +32,14 @@ class Dataset:
 
     source: Any
     signature: Signature
-    finite: bool
+    finite: bool | Container[str]  # Whether NaN and infinity are refused, or in which inputs.
     preprocessing: Preprocessing
     count: int | None = None
-    classes: tuple[str, ...] = ()
+    classes: tuple[str, ...] = ()  # The names that its labels came from, in the order of their indices.
     _files: list[Path] | None = None
     _labels: list[int] | None = None
-    _index: dict[str, int] = field(default_factory=dict)  # Of each subfolder's class.
+    _by_file: dict[Path, int] = field(default_factory=dict)  # Labels that are those of whole files.
+    _among: int | None = None
 
     def __iter__(self) -> Iterator[Sample]:
         index = within = 0
@@ -47,25 +51,30 @@ class Dataset:
                 self._miscounted(f"more than {counted}" if next(parts, None) else counted)
             within, file = within if part.file == file else 0, part.file
             own = iter(labels.beside(part.extras, total) or ())
-            for chunk in chunks:
+            for chunk, starts in chunks:
                 for row in range(count_of(chunk)):
                     name = self._name(part, index, within if total > 1 or within else None)
-                    yield Sample(name, [column[row, ...] for column in chunk], self._label(part, index, own))
+                    inputs = (Start if row in starts else list)(column[row, ...] for column in chunk)
+                    yield Sample(name, inputs, self._label(part, index, own), self._among)
                     index, within = index + 1, within + 1
         if self._labels is not None and index != len(self._labels):
             self._miscounted(index)
 
-    def chunks(self) -> Iterator[Samples]:
+    def chunks(self) -> Iterator[Chunk]:
         """The inputs alone, a few samples at a time."""
         return (chunk for _, _, chunks in self._parts() for chunk in chunks)
 
-    def _parts(self) -> Iterator[tuple[Part, int, Iterator[Samples]]]:
-        how, count = (self.signature, self.preprocessing), 0
+    def _parts(self) -> Iterator[tuple[Part, int, Iterator[Chunk]]]:
+        how, count, last = (self.signature, self.preprocessing), 0, None
         parts = sources.of_files(self._files, *how) if self._files else sources.parts(self.source, *how)
+        finite = self.finite if isinstance(self.finite, Container) else self.signature if self.finite else ()
         for part in parts:
             columns = stacked(part.values, self.signature, part.where, count)
-            yield part, count_of(columns), converted(columns, self.signature, part.where, count, self.finite)
-            count += count_of(columns)
+            marks = _marks(part, count_of(columns))
+            starts = [mark != before for mark, before in zip(marks, [last, *marks], strict=False)]
+            chunks = converted(columns, self.signature, part.where, count, finite)
+            yield part, count_of(columns), _with_starts(chunks, iter(starts))
+            count, last = count + count_of(columns), marks[-1] if marks else last
         if not count:
             raise ArmpipeError(f"{self._where} holds no samples")
 
@@ -86,8 +95,8 @@ class Dataset:
     def _label(self, part: Part, index: int, own: Iterator[int]) -> int | None:
         if self._labels is not None:
             return self._labels[index]
-        if self._index and part.file:
-            return self._index[part.file.relative_to(self.source).parts[0]]
+        if self._by_file and part.file:
+            return self._by_file[part.file]
         return next(own, None)
 
     def _miscounted(self, count: int | str) -> NoReturn:
@@ -95,44 +104,88 @@ class Dataset:
             f"there are {len(self._labels or ())} labels, but {self._where} has {count} samples; give one for each"
         )
 
-    def _survey(self, given: Any) -> None:
-        """Find what is known without decoding anything."""
-        batch = 1
+    def _survey(self, given: Any, class_count: int | None) -> None:
+        """Find the labels, and what else is known without decoding anything."""
+        batch, own, stated = 1, list[Any](), self.preprocessing.classes
+        subfolders: list[str] = []
         if sources.is_path(self.source):
-            batch = self._survey_files(Path(self.source), Path(given) if sources.is_path(given) else None)
+            batch, subfolders, own = self._survey_files(Path(self.source), given)
         elif sources.is_whole(self.source, self.signature):
-            self.count = sum(total for _, total, _ in self._parts())
-        if given is not None:
-            is_folder = self._files and self._files != [Path(self.source)]
-            self._labels = labels.read(given, list(map(self._relative, self._files or ())) if is_folder else [])
-            if batch > 1:
+            self.count = self._counted()
+        files = self._files or []
+        if batch > 1:  # A label is that of a whole sample.
+            if given is not None:
                 raise ArmpipeError(f"the model takes batches of {batch}; for labels, export it with a batch of 1")
-            if self.count not in (None, len(self._labels)):
+            return
+        is_by_file = bool(subfolders) and not own
+        own = own or [file.relative_to(self.source).parts[0] for file in files if subfolders]
+        if given is not None:
+            are_recordings = bool(files) and sources.is_recording(files[0])
+            names = list(map(self._relative, files)) if files != [Path(self._where)] else []
+            listed = labels.read(given, names, len(files) if are_recordings else self.count)
+            if _is_list_of_classes(listed, [*own, *subfolders]):
+                stated = tuple(map(str, listed))
+            else:
+                own, subfolders, is_by_file = listed, [], are_recordings and len(listed) == len(files)
+        subfolders = subfolders if is_by_file else []
+        if subfolders and not set(subfolders) <= set(stated or ()):
+            classes.require_classes(Path(self.source), subfolders, files)
+        if own and isinstance(own[0], str):
+            index = classes.numbered([*own, *subfolders], stated, class_count, self._where)
+            is_guessed = not stated and not class_count and not all(map(labels.is_index, index))
+            own, self.classes = [index[name] for name in own], stated or tuple(index)
+            self._among = len(index) if is_guessed else None
+        if is_by_file:
+            self._by_file = dict(zip(files, own, strict=True))
+        elif own or given is not None:
+            self._labels = own
+            if self.count not in (None, len(own)):
                 self._miscounted(self.count)
-        elif batch > 1:  # A label is that of a whole sample.
-            self._labels, self._index, self.classes = None, {}, ()
 
-    def _survey_files(self, path: Path, of_labels: Path | None) -> int:
+    def _survey_files(self, path: Path, given: Any) -> tuple[int, list[str], list[Any]]:
+        """The number of files or rows in a sample, the subfolders, and the labels in a column."""
         if not path.exists():
             raise ArmpipeError(f"{path}: no such file or folder")
-        self._files, subfolders = folders.listed(path, of_labels) if path.is_dir() else ([path], [])
-        self._index, batch = labels.numbered(subfolders), 1
-        self.classes = tuple(self._index)
+        ignored = Path(given) if sources.is_path(given) else None
+        self._files, subfolders = folders.listed(path, ignored) if path.is_dir() else ([path], [])
+        batch, column = 1, list[Any]()
         if sources.is_recording(self._files[0]):
             batch = sources.batch_of(self._files[0], self.signature)
-            self.count = len(self._files) // batch
+            self.count = None if any(map(sources.is_sound, self._files)) else len(self._files) // batch
         elif sources.is_table(self._files[0]):
-            tables = [rows.Table(file, self.signature, self.preprocessing) for file in self._files]
+            tables = list(rows.tables(self._files, self.signature, self.preprocessing))
             batch, self.count = max(t.batch for t in tables), sum(len(t) // t.batch for t in tables)
-            self._label_by_column(tables, path)
+            if None not in (columns := [table.labels() for table in tables]):
+                column = labels.of_column(path, [row for each in columns for row in each or ()])
         elif all(file.suffix.lower() == tensors.NUMPY[0] for file in self._files) or not path.is_dir():
-            self.count = sum(total for _, total, _ in self._parts())
-        return batch
+            self.count = self._counted()
+        return batch, subfolders, column
 
-    def _label_by_column(self, tables: Iterable[rows.Table], path: Path) -> None:
-        columns = [table.labels() for table in tables]
-        if None not in columns:
-            self._labels, self.classes = labels.of_column(path, [row for column in columns for row in column or ()])
+    def _counted(self) -> int:
+        return sum(total for _, total, _ in self._parts())
+
+
+def _is_list_of_classes(listed: Sequence[Any], own: Sequence[Any]) -> bool:
+    """As a model's labels.txt is: each name once, for samples that have labels of their own."""
+    return bool(own) and isinstance(own[0], str) and len(set(listed)) == len(listed) and set(own) <= set(listed)
+
+
+def _marks(part: Part, count: int) -> list[Any]:
+    """The sequence that each sample is in."""
+    if part.sequence is None or isinstance(part.sequence, Path):
+        return [part.sequence] * count
+    marks = as_array(part.sequence, f"{part.where}: {sources.SEQUENCE}").ravel().tolist()
+    if len(marks) not in (1, count):
+        raise ArmpipeError(
+            f"{part.where} has {count} samples, but its array {sources.SEQUENCE!r} has {len(marks)} values; give one "
+            "for each sample, which is the same throughout a sequence, or one for all"
+        )
+    return [(part.file, mark) for mark in marks] * (count // len(marks))
+
+
+def _with_starts(chunks: Iterator[Samples], starts: Iterator[bool]) -> Iterator[Chunk]:
+    for chunk in chunks:
+        yield chunk, {row for row, is_start in enumerate(islice(starts, count_of(chunk))) if is_start}
 
 
 def open_data(
@@ -140,10 +193,22 @@ def open_data(
     signature: Signature,
     *,
     labels: Any = None,
-    finite: bool = True,
+    finite: bool | Container[str] = True,
     preprocessing: Preprocessing | None = None,
+    class_count: int | None = None,
 ) -> Dataset:
-    """The samples of a file, a folder, arrays or an iterable. `labels` is a file or a sequence of class indices."""
+    """The samples of a file, a folder, arrays or an iterable. `labels` is a file or a sequence of classes.
+
+    `class_count` is the model's, by which names are numbered.
+    """
     dataset = Dataset(source, signature, finite, preprocessing or Preprocessing())
-    dataset._survey(labels)
+    dataset._survey(labels, class_count)
     return dataset
+
+
+def sample_name(source: Any, signature: Signature, how: Preprocessing, index: int) -> str:
+    """Only the files of a folder have names of their own, and only they can be read again."""
+    if not sources.is_path(source) or not Path(source).is_dir():
+        return str(index)
+    dataset = Dataset(source, signature, False, how, _files=folders.listed(Path(source))[0])
+    return next(islice(dataset, index, None)).name

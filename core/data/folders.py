@@ -8,11 +8,18 @@ from ..errors import ArmpipeError
 from . import rows, tensors
 from .matching import natural
 
-IMAGES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm")
-SOUNDS = (".wav", ".flac")
+
+def _suffixes(names: str) -> tuple[str, ...]:
+    return tuple(f".{name}" for name in names.split())
+
+
+IMAGES = _suffixes("png apng jpg jpeg jpe jfif jif pjpeg pjp bmp dib gif webp tif tiff ppm pgm pbm pnm")
+SOUNDS = _suffixes("wav wave flac mp3 ogg oga opus aif aiff aifc au snd caf w64 rf64")
+# Samples that cannot be decoded here. To pass over them would be to use a part of the data without a word.
+_UNREADABLE = _suffixes("heic heif avif jxl jp2 tga dng cr2 nef arw m4a aac wma amr 3gp webm")
 
 # The first kind that is there is the data. Later ones may be its labels, or the model.
-_KINDS = (IMAGES + SOUNDS, tensors.NUMPY, tensors.TORCH + tensors.SAFETENSORS, rows.SUFFIXES)
+_KINDS = (IMAGES + SOUNDS, tensors.NUMPY, tensors.TORCH + tensors.SAFETENSORS, rows.SUFFIXES, rows.PLAIN)
 _CLUTTER = ("__MACOSX", "__pycache__", "@eaDir", "lost+found")
 
 
@@ -26,6 +33,8 @@ def listed(folder: Path, ignored: Path | None = None) -> tuple[list[Path], list[
         nested = [file for name in subfolders for file in _within(folder / name, {folder.resolve()})]
     except OSError as error:
         raise ArmpipeError(f"cannot read {error.filename}: {error.strerror}") from None
+    if others := _of_kind(loose + nested, _UNREADABLE):
+        raise ArmpipeError(f"armpipe cannot decode {others[0]}; convert such files to PNG or WAV, or remove them")
     for kind in _KINDS:
         outer, inner = _of_kind(loose, kind), _of_kind(nested, kind)
         if outer and inner:
@@ -38,7 +47,7 @@ def listed(folder: Path, ignored: Path | None = None) -> tuple[list[Path], list[
     has = f"it has only files such as {(loose + nested)[0].name}" if loose + nested else "it is empty"
     raise ArmpipeError(
         f"{folder} holds no samples: {has}. armpipe reads PNG, JPEG, BMP, GIF, WebP, TIFF and PPM images, "
-        "and .wav, .flac, .csv, .npy, .npz, .pt and .safetensors files"
+        "and .wav, .flac, .mp3, .ogg, .csv, .npy, .npz, .pt and .safetensors files"
     )
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..ir.dtypes import Array
-from .samples import Samples
+from .arrays import Samples, starts_of
 
 _SHARE = 8  # One in so many is held out.
 _LOUD = 8.0  # Times the peak of all but a few samples, which costs those three bits.
@@ -21,6 +21,11 @@ class Data:
     is_random: bool = False
     labels: Sequence[int] | None = None
     name: Callable[[int], str] = str  # Of the sample at an index.
+
+    @property
+    def starts(self) -> tuple[int, ...]:
+        """The index of the first sample of each recording or sequence."""
+        return starts_of(self.samples)
 
     def __len__(self) -> int:
         return len(self.samples[0]) if self.samples else 1
@@ -70,6 +75,9 @@ def _ends(column: Array) -> Array:
 
 def taken(column: Array, indices: Sequence[int]) -> Array:
     """Some rows, in a temporary file like the column, since there may be more than memory holds."""
+    # Written, and only then mapped: a write through a map to a disk that is full ends the process with SIGBUS.
     with tempfile.TemporaryFile() as file:
-        rows = np.memmap(file, column.dtype, "w+", shape=(len(indices), *column.shape[1:]))
-    return column.take(indices, 0, rows, "clip")
+        for index in indices:
+            file.write(column[index].tobytes())
+        file.flush()
+        return np.memmap(file, column.dtype, "c", shape=(len(indices), *column.shape[1:]))

@@ -3,7 +3,7 @@
 import io
 import tempfile
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Container, Iterable, Mapping
 from contextlib import ExitStack
 from typing import Any
 
@@ -11,7 +11,7 @@ import numpy as np
 
 from ..config.preprocessing import Preprocessing
 from ..ir.dtypes import Array
-from .arrays import Samples, Signature, count_of, stored_as
+from .arrays import Samples, Sequences, Signature, Start, count_of, one_by_one, stored_as
 from .dataset import Dataset, Sample, open_data
 
 __all__ = [
@@ -20,10 +20,13 @@ __all__ = [
     "Sample",
     "Samples",
     "Signature",
+    "Start",
     "npz_bytes",
+    "one_by_one",
     "open_data",
     "random",
     "read",
+    "spooled",
     "stored_as",
 ]
 
@@ -31,24 +34,37 @@ _RANDOM_SAMPLES = 32
 
 
 def read(
-    source: Any, signature: Signature, *, finite: bool = True, preprocessing: Preprocessing | None = None
-) -> Samples:
+    source: Any,
+    signature: Signature,
+    *,
+    finite: bool | Container[str] = True,
+    preprocessing: Preprocessing | None = None,
+) -> Sequences:
     """Check and stack the samples of a file, a folder, an array, a dict or an iterable of any of them.
 
-    They are read once and kept in a temporary file, so there may be more than memory holds.
+    `finite` says whether NaN and infinity are refused, or in which inputs.
     """
-    count = 0
+    dataset = Dataset(source, signature, finite, preprocessing or Preprocessing())
+    return spooled(dataset.chunks(), signature)
+
+
+def spooled(chunks: Iterable[tuple[Samples, Iterable[int]]], signature: Signature) -> Sequences:
+    """Samples, given a few at a time with those that start a sequence. A temporary file holds them, not memory."""
+    count, starts = 0, [0]
     with ExitStack() as stack:
         spools = [stack.enter_context(tempfile.TemporaryFile()) for _ in signature]
-        for chunk in Dataset(source, signature, finite, preprocessing or Preprocessing()).chunks():
+        for chunk, own in chunks:
             for spool, column in zip(spools, chunk, strict=True):
                 spool.write(column.tobytes())
                 spool.flush()
+            starts += [count + start for start in own if count + start]
             count += count_of(chunk)
-        return [
+        result = Sequences(
             np.memmap(spool, stored_as(dtype), "r", shape=(count, *shape))
             for spool, (shape, dtype) in zip(spools, signature.values(), strict=True)
-        ]
+        )
+    result.starts = tuple(starts)
+    return result
 
 
 def random(signature: Signature) -> Samples:

@@ -1,6 +1,9 @@
 """A sound file as a model's input."""
 
+import io
+import struct
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 import soundfile
@@ -16,8 +19,8 @@ _MOST_CHANNELS = 16  # A longer second axis holds features, such as a spectrogra
 _FILTER_FRAMES = 4096  # What the resampler may read past the end of a cut.
 
 
-def read(path: Path, name: str, shape: Shape, dtype: DType, how: Preprocessing) -> Array:
-    """One row of the input's batch: floats from -1 to 1, or 16-bit integers."""
+def read(path: Path, name: str, shape: Shape, dtype: DType, how: Preprocessing, *, may_cut: bool) -> Array:
+    """Rows of the input's batch, stacked: floats from -1 to 1, or 16-bit integers. A long recording gives several."""
     shape = shape[1:] if len(shape) > 2 else shape
     axes = [size for size in shape if size > 1]
     if len(axes) not in (1, 2) or (len(axes) == 2 and min(axes) > _MOST_CHANNELS):
@@ -30,35 +33,66 @@ def read(path: Path, name: str, shape: Shape, dtype: DType, how: Preprocessing) 
     if how.channels not in (None, "mono"):
         raise ArmpipeError(f"--channels {how.channels} is for images; for sound there is --channels mono")
     length, channels = max(axes), min(axes) if len(axes) == 2 else 1
-    wave = _decoded(path, length, how)
+    is_clip = not may_cut or (how.crop and not how.has_state)
+    wave = _decoded(path, length if is_clip and how.crop else None, how)
     wave = wave.mean(1, keepdims=True) if how.channels else wave
     if wave.shape[1] != channels:
         has = f"{wave.shape[1]} channel{'s' * (wave.shape[1] > 1)}{' after --channels mono' * bool(how.channels)}"
         cure = "give --channels mono to average them" if channels == 1 else f"give recordings of {channels} channels"
         raise ArmpipeError(f"{path} has {has}, but input {name} takes {channels}; {cure}")
-    if len(wave) != length and not how.crop:
+    whole, rest = divmod(len(wave), length)
+    # Of a clip that is a little too long, the user may want another part than the start.
+    is_cut = not is_clip and whole >= (1 if how.has_state else 2)
+    if len(wave) != length and not is_cut and not how.crop:
         raise ArmpipeError(
             f"{path} is {len(wave)} samples long at {how.sample_rate} Hz, but input {name} takes {length}; "
             "give --crop to cut off the end, or to fill it with silence"
         )
-    wave = np.pad(wave[:length], [(0, max(0, length - len(wave))), (0, 0)])
+    count = whole + bool(rest and how.crop) if is_cut else 1
+    wave = np.pad(wave[: count * length], [(0, max(0, count * length - len(wave))), (0, 0)])
     if not dtype.is_float:
         wave = np.rint(wave * 32768).clip(-32768, 32767).astype(np.int16)
-    return (wave.T if axes[-1] == length else wave).reshape(shape)
+    wave = wave.reshape(count, length, channels)
+    return (wave.swapaxes(1, 2) if axes[-1] == length else wave).reshape(count, *shape)
 
 
-def _decoded(path: Path, length: int, how: Preprocessing) -> Array:
-    """Frames by channels, at the stated rate."""
+def _decoded(path: Path, length: int | None, how: Preprocessing) -> Array:
+    """Frames by channels, at the stated rate: all, or enough for `length`."""
     try:
-        with path.open("rb") as source, soundfile.SoundFile(source) as file:
+        with path.open("rb") as source, soundfile.SoundFile(_finished(source, path)) as file:
             rate = _required_rate(path, file.samplerate, how)
-            frames = min(file.frames, length * file.samplerate // rate + _FILTER_FRAMES) if how.crop else file.frames
+            frames = min(file.frames, length * file.samplerate // rate + _FILTER_FRAMES) if length else file.frames
             limits.SOUND.check(path, frames * file.channels * max(rate, file.samplerate) // file.samplerate)
             wave = file.read(frames, dtype="float32", always_2d=True)
     except (soundfile.SoundFileError, OSError) as error:
         cause = getattr(error, "error_string", None) or getattr(error, "strerror", error)
         raise ArmpipeError(f"{path} cannot be read as sound ({str(cause).rstrip('.')}); replace or remove it") from None
+    if not len(wave):
+        raise ArmpipeError(f"{path} holds no sound; replace or remove it")
     return np.asarray(wave if rate == file.samplerate else soxr.resample(wave, file.samplerate, rate))
+
+
+def _finished(source: IO[bytes], path: Path) -> IO[bytes]:
+    """A WAV file with the sizes that its recorder would have written last, had it not been switched off."""
+    total, at, data = path.stat().st_size, 12, 0
+    is_riff = source.read(4) == b"RIFF"
+    while is_riff and at + 8 <= total:
+        source.seek(at)
+        kind, size = struct.unpack("<4sI", source.read(8))
+        if data and kind.startswith((b"ID3", b"TAG")):
+            break
+        if data and not (kind.isascii() and kind.decode().isprintable() and at + 8 + size <= total):
+            limits.SOUND.check(path, total // 8)  # No sample has more bytes.
+            source.seek(0)
+            mended = bytearray(source.read())
+            struct.pack_into("<I", mended, 4, total - 8)
+            struct.pack_into("<I", mended, data - 4, total - data)
+            return io.BytesIO(mended)
+        if data:
+            break
+        data, at = (at + 8) * (kind == b"data"), at + 8 + size + size % 2
+    source.seek(0)
+    return source
 
 
 def _required_rate(path: Path, rate: int, how: Preprocessing) -> int:

@@ -11,10 +11,13 @@ import numpy as np
 
 from ..config.preprocessing import Preprocessing
 from ..errors import ArmpipeError
-from ..ir.dtypes import Array
+from ..ir.dtypes import Array, DType
+from ..ir.graph import Shape
 from . import folders, rows, tensors
 from .arrays import Signature, is_array
 from .matching import by_input
+
+SEQUENCE = "sequence"  # The array beside the inputs that says which sequence each sample is in.
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,7 @@ class Part:
     file: Path | None = None
     line: int | None = None
     extras: Sequence[Any] = ()
+    sequence: Any = None  # What it is a part of: a file, or the user's mark for each sample. State lasts as long.
 
 
 def is_path(source: Any) -> bool:
@@ -36,8 +40,12 @@ def is_recording(file: Path) -> bool:
     return file.suffix.lower() in folders.IMAGES + folders.SOUNDS
 
 
+def is_sound(file: Path) -> bool:
+    return file.suffix.lower() in folders.SOUNDS
+
+
 def is_table(file: Path) -> bool:
-    return file.suffix.lower() in rows.SUFFIXES
+    return file.suffix.lower() in rows.SUFFIXES + rows.PLAIN
 
 
 def is_whole(source: Any, signature: Signature) -> bool:
@@ -60,12 +68,13 @@ def parts(source: Any, signature: Signature, how: Preprocessing) -> Iterator[Par
 
 
 def of_files(files: Iterable[Path], signature: Signature, how: Preprocessing) -> Iterator[Part]:
-    for are_recordings, run in groupby(files, is_recording):
+    for (are_recordings, are_tables), run in groupby(files, lambda file: (is_recording(file), is_table(file))):
         if are_recordings:
             yield from _recordings(run, signature, how)
-            continue
-        for file in run:
-            yield from _table(file, signature, how) if is_table(file) else _tensors(file, signature)
+        elif are_tables:
+            yield from (part for table in rows.tables(run, signature, how) for part in _table(table, signature))
+        else:
+            yield from (part for file in run for part in _tensors(file, signature))
 
 
 def column_names(source: Any, signature: Signature, how: Preprocessing) -> tuple[str, ...]:
@@ -90,8 +99,11 @@ def _files(path: Path) -> list[Path]:
 
 
 def _part(item: Any, signature: Signature, where: str = "the data") -> Part:
+    marks = None
+    if isinstance(item, Mapping) and SEQUENCE in item and SEQUENCE not in signature and len(item) > 1:
+        marks, item = item[SEQUENCE], {key: value for key, value in item.items() if key != SEQUENCE}
     values, extras = by_input(item, signature, where)
-    return Part(values, where, extras=extras)
+    return Part(values, where, extras=extras, sequence=marks)
 
 
 def _tensors(file: Path, signature: Signature) -> Iterator[Part]:
@@ -104,30 +116,30 @@ def _tensors(file: Path, signature: Signature) -> Iterator[Part]:
         yield replace(_part(item, signature, str(file)), file=file)
 
 
-def _table(file: Path, signature: Signature, how: Preprocessing) -> Iterator[Part]:
-    table = rows.Table(file, signature, how)
+def _table(table: rows.Table, signature: Signature) -> Iterator[Part]:
+    file = table.path
     for group in _groups(iter(table), table.batch, f"the rows of {file}"):
         columns = zip(zip(*(values for _, values in group), strict=True), signature.values(), strict=True)
-        line = group[0][0]
-        yield Part([np.reshape(column, shape) for column, (shape, _) in columns], f"{file}, line {line}", file, line)
+        values, line = [np.reshape(column, shape) for column, (shape, _) in columns], group[0][0]
+        yield Part(values, f"{file}, line {line}", file, line, sequence=file if len(table) > table.batch else None)
 
 
 def _recordings(files: Iterable[Path], signature: Signature, how: Preprocessing) -> Iterator[Part]:
     files = list(files)
     for group in _groups(iter(files), batch_of(files[0], signature), f"the files in {files[0].parent}"):
-        ((name, (shape, _)),) = signature.items()
-        values = np.reshape([_recording(file, name, signature, how) for file in group], shape)
-        yield Part([values], str(group[0]), group[0])
+        ((name, (shape, dtype)),) = signature.items()
+        values = np.reshape([_recording(file, name, shape, dtype, how, len(group)) for file in group], (-1, *shape))
+        yield Part([values], str(group[0]), group[0], sequence=group[0] if len(values) > 1 else None)
 
 
-def _recording(file: Path, name: str, signature: Signature, how: Preprocessing) -> Array:
-    if file.suffix.lower() in folders.IMAGES:
+def _recording(file: Path, name: str, shape: Shape, dtype: DType, how: Preprocessing, batch: int) -> Array:
+    if not is_sound(file):
         from . import pictures  # The decoders take time to import, and most commands need neither.
 
-        return pictures.read(file, name, *signature[name], how)
+        return pictures.read(file, name, shape, dtype, how)
     from . import sound
 
-    return sound.read(file, name, *signature[name], how)
+    return sound.read(file, name, shape, dtype, how, may_cut=batch == 1)
 
 
 def _groups(items: Iterator[Any], size: int, what: str) -> Iterator[list[Any]]:

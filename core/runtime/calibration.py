@@ -1,20 +1,21 @@
 """The data that a compile calibrates on and checks with."""
 
-import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sized
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from itertools import islice
-from pathlib import Path
 from typing import Any
 
+from ..config.preprocessing import Preprocessing
 from ..data import samples
+from ..data.classes import UnclearClasses, class_count
+from ..data.dataset import sample_name
 from ..data.holdout import Data, loud_samples
-from ..data.sources import column_names
+from ..data.labels import is_index
+from ..data.sources import column_names, is_path
 from ..errors import ArmpipeError
 from ..extension.request import Request
 from ..frontend.program import Program
-from ..ir.dtypes import Array
 
 ON_NOISE = "calibrated on random data: cycles and memory hold, but scales and accuracy do not"
 
@@ -36,32 +37,45 @@ def calibration_data(program: Program, source: Any, labels: Any, request: Reques
     return Data(samples.random(program.signature), is_random=True)  # Unless asked for, only to check the build with.
 
 
-def with_column_names(request: Request, program: Program, source: Any) -> Request:
-    """The request with a CSV file's header as its `columns`, so that later files are read by name too."""
-    options = request.recipe.options
-    if options.columns or not (names := column_names(source, program.signature, request.preprocessing)):
-        return request
-    return replace(request, recipe=replace(request.recipe, options=replace(options, columns=names)))
+def with_column_names(request: Request, program: Program, source: Any, labels: Any = None) -> Request:
+    """The request with a CSV file's header as its `columns` and the data's `classes`, to read later files by."""
+    options, how = request.recipe.options, request.preprocessing
+    if not options.columns and (names := column_names(source, program.signature, how)):
+        options = replace(options, columns=names)
+    is_listed = is_path(labels) or isinstance(labels, Sized)
+    if not options.classes and (is_listed or (labels is None and is_path(source))):
+        with suppress(ArmpipeError):  # Reading the samples reports what matters of that.
+            names, count = _opened(program, source, labels, how).classes, _class_count(program)
+            gives_index = not program.graph.outputs[0].dtype.is_float
+            if len(names) == count or (gives_index and len(names) > 1 and not is_index(names[0])):
+                options = replace(options, classes=names)
+    return replace(request, recipe=replace(request.recipe, options=options))
+
+
+def _class_count(program: Program) -> int | None:
+    return class_count(program.graph.outputs[0].shape, program.graph.outputs[0].dtype)
+
+
+def _opened(program: Program, source: Any, labels: Any, how: Preprocessing) -> samples.Dataset:
+    count = _class_count(program)
+    return samples.open_data(source, program.signature, labels=labels, preprocessing=how, class_count=count)
 
 
 def _read(program: Program, source: Any, labels: Any, request: Request) -> Data:
-    opened = partial(samples.open_data, source, program.signature, preprocessing=request.preprocessing)
-
-    def name(index: int) -> str:
-        """Only files have names of their own, and only they can be read again."""
-        return (
-            next(islice(opened(), index, None)).name
-            if isinstance(source, str | os.PathLike) and Path(source).is_dir()
-            else str(index)
-        )
-
-    if labels is None and not request.recipe.options.has_goal:
-        return Data(samples.read(source, program.signature, preprocessing=request.preprocessing), name=name)
+    options, how = request.recipe.options, replace(request.preprocessing, has_state=bool(program.state))
+    name, dataset = partial(sample_name, source, program.signature, how), None
+    try:
+        dataset = _opened(program, source, labels, how) if labels is not None or options.has_goal else None
+    except UnclearClasses:
+        if labels is not None or options.max_top1_drop is not None:
+            raise
+    if dataset is None:
+        return Data(samples.read(source, program.signature, preprocessing=how), name=name)
     found: list[int] = []
 
-    def inputs() -> Iterator[tuple[Array, ...]]:
-        for sample in opened(labels=labels):
+    def chunks() -> Iterator[tuple[samples.Samples, list[int]]]:
+        for sample in dataset:
             found.extend([] if sample.label is None else [sample.label])
-            yield tuple(x[None] for x in sample.inputs)
+            yield [x[None] for x in sample.inputs], [0] * isinstance(sample.inputs, samples.Start)
 
-    return Data(samples.read(inputs(), program.signature), labels=found or None, name=name)
+    return Data(samples.spooled(chunks(), program.signature), labels=found or None, name=name)

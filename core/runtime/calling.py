@@ -18,6 +18,10 @@ def signature(report: Mapping[str, Any]) -> samples.Signature:
     return {name: (port.model_shape, port.model_dtype) for name, port in ports.items()}
 
 
+def quantised_inputs(report: Mapping[str, Any]) -> list[str]:
+    return [entry.get("model_name", entry["name"]) for entry in report["inputs"] if entry.get("scale")]
+
+
 def call(
     report: Mapping[str, Any],
     args: Sequence[Any],
@@ -27,7 +31,8 @@ def call(
 ) -> Any:
     """What `run` makes of one sample. Tensors give tensors, and arrays give arrays."""
     given = bound(report, args, kwargs)
-    outputs = run([column[0] for column in samples.read(given, signature(report), finite=finite)])
+    columns = samples.read(given, signature(report), finite=finite or quantised_inputs(report))
+    outputs = run([column[0] for column in columns])
     return returned(report, outputs, any(hasattr(value, "detach") for value in given.values()))
 
 

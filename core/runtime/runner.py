@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ..artifact.manifest import CONSTANTS, Manifest, Step, all_partitions, model_outputs, output_name, partition_index
-from ..data.samples import Samples, stored_as
+from ..data.samples import Samples, Start, one_by_one, stored_as
 from ..errors import ArmpipeError
 from ..ir.dtypes import Array, DType
 from ..ir.ports import Port
@@ -20,7 +20,7 @@ Executor = Callable[[int, list[Array]], list[Array]]  # Runs the partition of th
 
 def run(manifest: Manifest, fixed: Mapping[str, Array], samples: Samples, execute: Executor) -> Samples:
     """The model's outputs, each stacked over the samples, in the types that files hold them in."""
-    rows = calls(manifest, fixed, zip(*samples, strict=True) if samples else [()], execute)
+    rows = calls(manifest, fixed, one_by_one(samples), execute)
     types = [stored_as(DType(port["model_dtype"])) for port in model_outputs(manifest)]
     return [np.stack(column).astype(dtype) for column, dtype in zip(zip(*rows, strict=True), types, strict=True)]
 
@@ -35,7 +35,7 @@ def calls(
 ) -> Iterator[list[Array]]:
     """The outputs for each sample in turn. State starts afresh, or from `carried`, which then follows it.
 
-    An output that is split into ports is `joined` again.
+    It is reset at each `Start`. An output that is split into ports is `joined` again.
     """
     state = {} if carried is None else carried
     inputs, results = (list(map(Port.from_json, side)) for side in (manifest["inputs"], manifest["outputs"]))
@@ -47,6 +47,8 @@ def calls(
         return plain.decode(plain.encode(x)) if has_calls and port.scale is not None else x
 
     for sample in samples:
+        if isinstance(sample, Start):
+            state.clear()
         given = {
             port.name: passed(port, port.channels.normalised(x) if port.channels else x)
             for port, x in zip(inputs, sample, strict=True)

@@ -9,7 +9,7 @@ from functools import partial
 import numpy as np
 
 from ..artifact.manifest import Manifest
-from ..data.samples import Samples
+from ..data.samples import Samples, one_by_one
 from ..errors import ArmpipeError, PluginError, Undefined
 from ..extension.records.backends import Backend, Partition
 from ..ir.dtypes import Array, DType
@@ -157,7 +157,7 @@ def verify_stored(
         return outputs
 
     if data:
-        for _ in runner.calls(manifest, runner.constants(files), zip(*data, strict=True), recorded):
+        for _ in runner.calls(manifest, runner.constants(files), one_by_one(data), recorded):
             pass
     verdicts = []
     for index, partition in enumerate(partitions):

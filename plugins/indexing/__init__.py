@@ -131,11 +131,33 @@ def is_written_in_place(b: api.Builder, x: api.Node, rows: api.Node, index: api.
     return is_cache and b.target.matches((api.U85,)) and not new.is_constant and index.shape[1] <= rows.shape[1]
 
 
+def masked(b: api.Builder, x: api.Node, indices: Indices, values: api.Node) -> tuple[api.Node, api.Node] | None:
+    """The mask and the values of x[:, mask] = values, to broadcast with x, if each place picked gets the same."""
+    given = [(axis, index) for axis, index in enumerate(indices) if index]
+    masks = [(axis, index) for axis, index in given if index.dtype is api.DType.BOOL]
+    if len(masks) != 1 or any(index.size != 1 for axis, index in given if axis != masks[0][0]):
+        return None
+    ((first, mask),) = masks
+    after = x.rank - first - mask.rank
+    picked = b.reshape(mask, mask.shape + (1,) * after)
+    for place, index in given:
+        if index is not mask:
+            axis = place + (mask.rank - 1) * (place > first)
+            counts = b.const(np.arange(x.shape[axis]).reshape(-1, *(1,) * (x.rank - axis - 1)), INT32)
+            is_there = b.equal(counts, counted_from_start(b, b.reshape(index, ()), x.shape[axis]))
+            picked = b.elementwise("LOGICAL_AND", picked, is_there)
+    if values.size == 1:
+        return picked, b.reshape(values, ())
+    shape = ((1,) * x.rank + values.shape)[-(first + 1 + after) :]
+    if len(given) > 1 or shape[first] != 1:
+        return None
+    return picked, b.reshape(values, shape[:first] + (1,) * mask.rank + shape[first + 1 :])
+
+
 def lower_index_put(b: api.Builder, x: api.Node, indices: Indices, values: api.Node, accumulate: bool) -> api.Node:
-    values, (*skipped, mask) = b.cast(values, x.dtype), indices
-    if mask and mask.dtype is api.DType.BOOL and values.size == 1 and not any(skipped):
-        mask = b.reshape(mask, mask.shape + (1,) * (x.rank - len(skipped) - mask.rank))
-        value = b.reshape(values, ())
+    values = b.cast(values, x.dtype)
+    if where := masked(b, x, indices, values):
+        mask, value = where
         return b.select(mask, b.add(x, value) if accumulate else value, x)
     rows, index, axis, order = flattened(b, x, indices)
     before, after = rows.shape[:axis], rows.shape[axis + 1 :]

@@ -227,7 +227,7 @@ def test_rows_as_people_save_them(tmp_path, text):
         ("1,2,3\n4,5\n", "line 2 has 2 columns"),
         ("1,N/A,3\n4,5,6\n", "line 1, column 2: 'N/A' is no number"),
         ("1,2,3\n4,,6\n", "line 2, column 2: an empty cell"),
-        ("1;2;3\n4;1,234;6\n", "line 2, column 2: '1,234'"),
+        ("1\t2\t3\n4\t1,234\t6\n", "line 2, column 2: '1,234'"),
         ("0,1,2\n0.5,1.5,2.5\n", "pandas"),
         ("1,2,3\n1,nan,3\n", "line 2.*NaN"),
         ("a,b,c\n", "holds no samples"),
