@@ -37,6 +37,9 @@ class Options:
 
     method: Sequence[str] | None = None  # The only ones to compile, of a model that has several.
     sizes: Sequence[int | str] | None = None  # Of the dynamic axes, such as 96 or "96x128". Each becomes a method.
+    input_shape: Sequence[str] | None = None  # These three are for an imported file: "NAME=1x512" for dynamic axes,
+    fix_input: Sequence[str] | None = None  # "NAME=VALUE" for an input that never changes,
+    state: Sequence[str] | None = None  # and "OUTPUT=INPUT", or "auto", for ports that carry state. Each may be a dict.
 
     activations: str = "int8"  # This and the next two are the scheme of each layer that a recipe does not name.
     weights: str = "int8"
@@ -92,6 +95,7 @@ class Options:
         listed |= {key: tuple(map(str.lower, listed[key])) for key in listed.keys() & {"emit", "dump"}}
         if (method := given.get("method")) is not None:
             listed["method"] = tuple(map(str, method if _is_list(method) else [method]))
+        listed |= {key: _assignments(x) for key, x in given.items() if key in ("input_shape", "fix_input", "state")}
         options = cls(**{**given, **listed})
         for key, choices in _CHOICES.items():
             require_choice(key, getattr(options, key), choices)
@@ -174,6 +178,12 @@ def _plain(value: Any) -> Any:
 
 def _is_list(value: object) -> bool:
     return isinstance(value, list | tuple)
+
+
+def _assignments(value: Any) -> tuple[str, ...]:
+    if isinstance(value, Mapping):
+        return tuple(f"{name}={_plain(each)}" for name, each in value.items())
+    return tuple(map(str, value if _is_list(value) else [value]))
 
 
 def _words(value: Any) -> tuple[str, ...]:

@@ -146,3 +146,26 @@ def run(node: Node, operands: Sequence[Any]) -> Any:
     else:
         result = run_call(node.op, node.attrs["arguments"], operands, node.origin)
     return result.to(torch_type(node.dtype)) if isinstance(result, Tensor) else result
+
+
+def choose_overload(name: str, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> str:
+    def fits(op: str) -> bool:
+        known = {parameter.name: parameter for parameter in parameters(op)}
+        positional = [key for key, parameter in known.items() if not parameter.keyword_only]
+        given = dict(zip(positional, args, strict=False)) | dict(kwargs)
+        required = {key for key, parameter in known.items() if not parameter.has_default}
+        if len(args) > len(positional) or not required <= given.keys() <= known.keys():
+            return False
+        return all(_is_of_type(value, known[key].type) for key, value in given.items())
+
+    if chosen := next(filter(fits, overloads(name)), None):
+        return chosen
+    raise TypeError(f"no overload of {name} takes these arguments")
+
+
+def _is_of_type(value: Any, schema_type: str) -> bool:
+    if value is None:
+        return "Optional" in schema_type
+    if isinstance(value, list | tuple):
+        return "List" in schema_type
+    return isinstance(value, Node) == ("Tensor" in schema_type) and isinstance(value, str) == ("str" in schema_type)

@@ -8,6 +8,7 @@ import warnings
 import zipfile
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryFile
 from typing import Any
@@ -21,17 +22,20 @@ from ..config.options import require_known
 from ..errors import ArmpipeError
 from . import ONLY_METHOD
 from .archive import NotAProgram, Unsafe, copy_plain_data, method_names, plain_examples
+from .files import Imported, Reading, imported_methods, importer_of
+
+Loaded = ExportedProgram | Imported
 
 _HOW_TO_EXPORT = "write one with torch.export.save(torch.export.export(model.eval(), example_inputs), 'model.pt2')"
 _NO_DATA = "\nIf the model changes a tensor through .data, use .detach() in its place."
 
 
 def exported_methods(
-    model: Any, example_inputs: Any = None, chosen: Collection[str] = ()
-) -> dict[str, ExportedProgram]:
-    """Those `chosen`, or all. `model` is what `exported_program` takes, a .pt2 file with several, or a dict."""
+    model: Any, example_inputs: Any = None, chosen: Collection[str] = (), reading: Reading | None = None
+) -> dict[str, Loaded]:
+    """Those `chosen`, or all. `model` is what `loaded_model` takes, a file with several, or a dict."""
     if isinstance(model, str | os.PathLike):
-        return _load(Path(model), chosen)
+        return _load(Path(model), chosen, reading)
     if not isinstance(model, Mapping) or any(map(torch.is_tensor, model.values())):  # Such as a state dict.
         model, example_inputs = {ONLY_METHOD: model}, {ONLY_METHOD: example_inputs}
     if not model or not all(isinstance(name, str) and name for name in model):
@@ -39,7 +43,10 @@ def exported_methods(
     if not isinstance(example_inputs, Mapping | None):
         raise ArmpipeError("example_inputs for several methods are a dict from each one's name to its own")
     require_known(example_inputs or (), model, "there are example_inputs for no method")
-    return {name: exported_program(model[name], (example_inputs or {}).get(name)) for name in among(model, chosen)}
+    return {
+        name: loaded_model(model[name], (example_inputs or {}).get(name), reading, name)
+        for name in among(model, chosen)
+    }
 
 
 def among(names: Collection[str], chosen: Collection[str]) -> list[str]:
@@ -47,14 +54,23 @@ def among(names: Collection[str], chosen: Collection[str]) -> list[str]:
     return [name for name in names if name in chosen or not chosen]
 
 
+def loaded_model(
+    model: Any, example_inputs: Any = None, reading: Reading | None = None, name: str = ONLY_METHOD
+) -> Loaded:
+    """`model` is what `exported_program` takes, or the path of a file with one method."""
+    if not isinstance(model, str | os.PathLike):
+        return model if isinstance(model, Imported) else exported_program(model, example_inputs)
+    if reading and isinstance(reading.samples, Mapping) and name in reading.samples:
+        reading = replace(reading, samples=reading.samples[name])
+    if len(methods := _load(Path(model), (), reading)) > 1:
+        raise ArmpipeError(f"{model} holds the methods {', '.join(methods)}, where one program is wanted")
+    return next(iter(methods.values()))
+
+
 def exported_program(model: Any, example_inputs: Any = None) -> ExportedProgram:
-    """`model` is a module, an exported program or the path of a .pt2 file with one."""
+    """`model` is a module or an exported program."""
     if isinstance(model, ExportedProgram):
         return model
-    if isinstance(model, str | os.PathLike):
-        if len(methods := _load(Path(model))) > 1:
-            raise ArmpipeError(f"{model} holds the methods {', '.join(methods)}, where one program is wanted")
-        return next(iter(methods.values()))
     if isinstance(model, torch.jit.ScriptModule):
         raise ArmpipeError("torch.export cannot take a TorchScript model; give the module that it was made from")
     if not isinstance(model, torch.nn.Module):
@@ -89,11 +105,19 @@ def _apart(examples: Any, model: torch.nn.Module) -> Any:
     return pytree.tree_map_only(torch.Tensor, own, examples)
 
 
-def _load(path: Path, chosen: Collection[str] = ()) -> dict[str, ExportedProgram]:
+def _load(path: Path, chosen: Collection[str], reading: Reading | None) -> dict[str, Loaded]:
     if not path.is_file():
         raise ArmpipeError(f"{path} is a folder, not a .pt2 file" if path.is_dir() else f"{path}: no such file")
+    reading = reading or Reading()
+    if importer := importer_of(path, reading.plugins):
+        methods = imported_methods(path, importer, reading)
+        return {name: methods[name] for name in among(methods, chosen)}
+    known = [suffix for each in reading.plugins.importers for suffix in each.suffixes]
+    if path.suffix.lower() in known and not zipfile.is_zipfile(path):
+        raise ArmpipeError(f"{path} holds no model: it is {_kind_of(path)}")
     if not zipfile.is_zipfile(path):
-        raise ArmpipeError(f"{path} is no .pt2 file: it is {_kind_of(path)}; {_HOW_TO_EXPORT}")
+        others = f", or give a file that ends in {' or '.join(known)}" * bool(known)
+        raise ArmpipeError(f"{path} is no .pt2 file: it is {_kind_of(path)}; {_HOW_TO_EXPORT}{others}")
     try:
         with warnings.catch_warnings(action="ignore"), _quiet(), zipfile.ZipFile(path) as source:
             return {name: _load_method(source, name) for name in among(method_names(source), chosen)}

@@ -16,8 +16,9 @@ from ..ir.dtypes import Array
 from ..ir.graph import INPUT, Graph, Node, Origin, computed_from
 from ..ir.ports import Channels
 from . import aliasing, calls, checkpoints
+from .files import Imported
 from .importer import constant, import_graph, static, static_shape, stored_value
-from .loading import example_tensors
+from .loading import Loaded, example_tensors
 
 _STATE = (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION)
 
@@ -36,12 +37,19 @@ class Program:
     examples: Samples | None = None  # The one sample that it was exported with, if that is known.
 
     @property
+    def is_integer(self) -> bool:
+        """Whether it came fully quantised, so that there is nothing to calibrate or to choose."""
+        return self.graph.is_integer
+
+    @property
     def signature(self) -> Signature:
         return {name: (node.shape, node.dtype) for name, node in zip(self.input_names, self.graph.inputs, strict=False)}
 
 
-def import_program(exported: ExportedProgram, shared: Container[str] = ()) -> Program:
+def import_program(exported: Loaded, shared: Container[str] = ()) -> Program:
     """The buffers that are `shared` are written by other methods, so they are state even if this one only reads."""
+    if isinstance(exported, Imported):
+        return _of_file(exported)
     limits.CALLS.check("the model", sum(node.op == "call_function" for node in exported.graph.nodes))
     examples = example_tensors(exported)
     _require_apart(exported, examples)
@@ -78,15 +86,31 @@ def import_program(exported: ExportedProgram, shared: Container[str] = ()) -> Pr
     updates = state | {spec.target: value for spec, value in results if spec.kind in _STATE}
     changed = [spec.target for spec, _ in results if spec.kind is OutputKind.USER_INPUT_MUTATION]
     notices += [f"the model changes its input {name} in place; the build gives only its outputs" for name in changed]
-    if not outputs:
-        raise ArmpipeError("the model returns no tensor")
-    if empty := [name for name, node in (inputs | outputs).items() if not node.size]:
-        raise ArmpipeError(f"{empty[0]} has no elements, and TOSA has no such tensors; export the model without it")
+    _require_ports(inputs, outputs)
     graph = Graph([*inputs.values(), *state.values()], [*outputs.values(), *(updates[name] for name in state)])
     _check_size(graph)
     aliasing.require_own_memory(list(state), {name: stored[name] for name in (*used, *state) if name in stored})
     first_values = {name: constant(stored[name], node.origin).value for name, node in state.items()}
     return Program(graph, list(inputs), list(outputs), first_values, notices, examples=_sample(examples, inputs))
+
+
+def _of_file(model: Imported) -> Program:
+    inputs, state = model.inputs, model.state
+    outputs = {f"{name}_out" if name in inputs else name: node for name, node in model.outputs.items()}
+    _require_ports(inputs, outputs)
+    graph = Graph(
+        [*inputs.values(), *(each.before for each in state.values())],
+        [*outputs.values(), *(each.after for each in state.values())],
+    )
+    _check_size(graph)
+    return Program(graph, list(inputs), list(outputs), {name: x.first for name, x in state.items()}, model.notices)
+
+
+def _require_ports(inputs: dict[str, Node], outputs: dict[str, Node]) -> None:
+    if not outputs:
+        raise ArmpipeError("the model returns no tensor")
+    if empty := [name for name, node in (inputs | outputs).items() if not node.size]:
+        raise ArmpipeError(f"{empty[0]} has no elements, and TOSA has no such tensors; export the model without it")
 
 
 def _sample(examples: list[Tensor], inputs: dict[str, Node]) -> Samples | None:

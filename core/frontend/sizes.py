@@ -13,15 +13,17 @@ from torch.utils import _pytree as pytree
 
 from ..errors import ArmpipeError
 from . import ONLY_METHOD
+from .files import Imported
+from .loading import Loaded
 
 
 class Sized(NamedTuple):
-    exported: ExportedProgram
+    exported: Loaded
     family: str = ""  # The method that it is one size of, if it is.
     size: tuple[int, ...] = ()
 
 
-def at_sizes(methods: Mapping[str, ExportedProgram], sizes: Sequence[tuple[int, ...]]) -> dict[str, Sized]:
+def at_sizes(methods: Mapping[str, Loaded], sizes: Sequence[tuple[int, ...]]) -> dict[str, Sized]:
     """A method without dynamic axes stays as it is."""
     if sizes and not any(map(has_dynamic_axes, methods.values())):
         raise ArmpipeError("--sizes needs a dynamic axis; give torch.export.export its dynamic_shapes")
@@ -38,7 +40,7 @@ def at_sizes(methods: Mapping[str, ExportedProgram], sizes: Sequence[tuple[int, 
     return found
 
 
-def has_dynamic_axes(exported: ExportedProgram) -> bool:
+def has_dynamic_axes(exported: Loaded) -> bool:
     return bool(_dynamic_axes(exported))
 
 
@@ -51,8 +53,10 @@ def _examples(exported: ExportedProgram) -> list[Any]:
     return [getattr(spec.arg, "value", x.meta.get("val")) for spec, x in pairs if spec.kind is InputKind.USER_INPUT]
 
 
-def _dynamic_axes(exported: ExportedProgram) -> dict[Any, Any]:
+def _dynamic_axes(exported: Loaded) -> dict[Any, Any]:
     """For each symbol, the size of the first axis that has it."""
+    if isinstance(exported, Imported):
+        return dict.fromkeys(exported.dynamic_axes)
     axes: dict[Any, Any] = {}
     sizes: list[Any] = [size for x in _examples(exported) if torch.is_tensor(x) for size in x.shape]
     for expression in (size.node.expr for size in sizes if isinstance(size, torch.SymInt)):
@@ -61,7 +65,7 @@ def _dynamic_axes(exported: ExportedProgram) -> dict[Any, Any]:
     return axes
 
 
-def _for_each_axis(exported: ExportedProgram, size: tuple[int, ...]) -> tuple[int, ...]:
+def _for_each_axis(exported: Loaded, size: tuple[int, ...]) -> tuple[int, ...]:
     if len(size) not in (1, count := len(_dynamic_axes(exported))):
         raise ArmpipeError(f"the size {_text(size)} has {len(size)} numbers, and the model {count} dynamic axes")
     return (size * count)[:count]
@@ -76,7 +80,9 @@ def _named(exported: ExportedProgram, args: Sequence[Any], kwargs: Mapping[str, 
     return exported
 
 
-def specialised(exported: ExportedProgram, size: tuple[int, ...]) -> ExportedProgram:
+def specialised(exported: Loaded, size: tuple[int, ...]) -> Loaded:
+    if isinstance(exported, Imported):
+        return exported.at_size(_for_each_axis(exported, size))
     values = {}
     for (symbol, axis), length in zip(_dynamic_axes(exported).items(), _for_each_axis(exported, size), strict=True):
         allowed = exported.range_constraints[symbol]

@@ -12,6 +12,7 @@ Shape = tuple[int, ...]
 CONST = "tosa.CONST"
 INPUT = "prim.INPUT"
 PICK = "prim.PICK"  # One result of an ATen operator that has several.
+QUANTISE, DEQUANTISE = "prim.QUANTISE", "prim.DEQUANTISE"  # Where a quantised file's integers meet real numbers.
 
 
 @dataclass(frozen=True)
@@ -73,6 +74,10 @@ class Node:
         return f"{self.op}:{self.dtype}{list(self.shape)}"
 
 
+def graph_input(name: str, shape: Shape, dtype: DType) -> Node:
+    return Node(INPUT, (), shape, dtype, origin=Origin(name))
+
+
 def runs_on_cpu(node: Node) -> bool:
     """Whether the node is still a PyTorch operator."""
     return node.op == PICK or not node.op.startswith(("tosa.", "prim."))
@@ -130,6 +135,17 @@ class Graph:
             for operand in dict.fromkeys(node.inputs):
                 users[operand].append(node)
         return users
+
+    @property
+    def is_integer(self) -> bool:
+        """For a model as imported: whether it is fully quantised, with real numbers at its ports at most."""
+        users = self.users()
+        return any(node.inputs and not runs_on_cpu(node) for node in users) and all(
+            (not readers and node.op == DEQUANTISE)
+            or (node in self.inputs and node not in self.outputs and [x.op for x in readers] == [QUANTISE])
+            for node, readers in users.items()
+            if node.dtype.is_float
+        )
 
     def map(self, convert: Callable[[Node, tuple[Node, ...]], Node | None] = lambda *_: None) -> "Graph":
         """A new graph in which each node is `convert(node, new_operands)`, or a copy where that gives None."""

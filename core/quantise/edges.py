@@ -6,6 +6,7 @@ from ..frontend.program import Program
 from ..ir.dtypes import DType
 from ..ir.graph import INPUT, Graph, Node, rewired
 from ..passes.lower.editor import Editor
+from ..tosa.builder import Builder
 from .convert.operators import Quantised
 
 _CHANNELS_LAST, _CHANNELS_FIRST = (0, 2, 3, 1), (0, 3, 1, 2)
@@ -37,7 +38,7 @@ def with_edges(
     outputs = []
     for node, x, axes, is_bytes in zip(old.outputs, rewired(old, new), output_axes, gives_bytes, strict=True):
         b = editor.builder(node.origin)
-        x = b.cast(x, DType.INT8) if is_bytes else x  # The low byte, which is read as unsigned.
+        x = _low_byte(b, x) if is_bytes else x
         outputs.append(b.transpose(x, axes) if axes else x)
     return replace(
         quantised,
@@ -47,6 +48,14 @@ def with_edges(
         input_unsigned=takes_bytes,
         output_unsigned=gives_bytes,
     )
+
+
+def _low_byte(b: Builder, x: Node) -> Node:
+    """It is read as unsigned. An int8 tensor that was only cast to uint8 has those bytes already."""
+    source = x
+    while source.op == "tosa.CAST" or (source.op == "tosa.BITWISE_AND" and source.inputs[1].scalar == 0xFF):
+        source = source.inputs[0]
+    return source if source.dtype is DType.INT8 else b.cast(x, DType.INT8)
 
 
 def _are_uint8(ports: list[Node], ends: list[Node], sources: list[Node]) -> list[bool]:

@@ -1,4 +1,4 @@
-"""The user's own program, run by PyTorch. Nothing that armpipe imported takes part."""
+"""The user's own model in its own runtime. Nothing that armpipe imported takes part."""
 
 import copy
 import warnings
@@ -14,6 +14,9 @@ from torch.utils import _pytree as pytree
 from ..config.options import Options
 from ..data.samples import stored_as
 from ..errors import ArmpipeError
+from ..frontend.files import Imported
+from ..frontend.images import channel_axis
+from ..frontend.loading import Loaded
 from ..ir.dtypes import Array, DType
 from ..tosa.evaluate import to_numpy, to_torch
 
@@ -64,9 +67,30 @@ class FloatProgram:
         return {name: _as_array(self._stored[name]) for name in buffers}
 
 
-def float_model(exported: ExportedProgram, options: Options) -> FloatModel:
+class FloatFile:
+    """The same for a file that an importer reads."""
+
+    def __init__(self, imported: Imported, options: Options) -> None:
+        self._run, self._options = imported.start(), options
+        self._state = {name: variable.first for name, variable in imported.state.items()}
+
+    def __call__(self, sample: Sequence[Array], state: Mapping[str, Array] | None = None) -> list[Array]:
+        self._state |= state or {}
+        return list(
+            self._run(list(map(to_numpy, _normalised(list(map(to_torch, sample)), self._options))), self._state)
+        )
+
+    def values_of(self, buffers: Iterable[str]) -> dict[str, Array]:
+        return {name: self._state[name] for name in buffers}
+
+
+def started(model: Loaded, options: Options) -> FloatProgram | FloatFile:
+    return FloatFile(model, options) if isinstance(model, Imported) else FloatProgram(model, options)
+
+
+def float_model(exported: Loaded, options: Options) -> FloatModel:
     def calls(samples: Iterable[Sequence[Array]]) -> Iterator[list[Array]]:
-        yield from map(FloatProgram(exported, options), samples)
+        yield from map(started(exported, options), samples)
 
     return calls
 
@@ -79,7 +103,8 @@ def _own_copy(stored: dict[Any, Any]) -> dict[Any, Any]:
 def _normalised(inputs: list[Tensor], options: Options) -> list[Tensor]:
     if not (options.image_mean or options.image_std):
         return inputs
-    mean, std = (torch.tensor(x).reshape(-1, 1, 1) for x in (options.image_mean or [0.0], options.image_std or [1.0]))
+    along = (-1, *(1,) * ~channel_axis(inputs[0].shape))
+    mean, std = (torch.tensor(x).reshape(along) for x in (options.image_mean or [0.0], options.image_std or [1.0]))
     return [(inputs[0] / 255 - mean) / std, *inputs[1:]]
 
 

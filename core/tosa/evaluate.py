@@ -77,6 +77,8 @@ EVALUATORS |= {
     "SELECT": torch.where,
     "IDENTITY": lambda x: x,
     "PRECISE": lambda x: x,
+    "QUANTISE": lambda x, scale, zero_point, dtype: ((x.detach() / scale).round() + zero_point).clamp(*dtype.limits),
+    "DEQUANTISE": lambda x, scale, zero_point: (x.float() - zero_point) * scale,
     "INTDIV": lambda x, y: torch.div(x, torch.where(y == 0, 1, y), rounding_mode="trunc"),
     "LOGICAL_LEFT_SHIFT": torch.bitwise_left_shift,
     "LOGICAL_RIGHT_SHIFT": lambda x, y: (x.long() & ((1 << 8 * x.element_size()) - 1)) >> y,
@@ -139,12 +141,16 @@ def _rescale(
     input_zp: int = 0,
     output_zp: int = 0,
     input_unsigned: bool = False,
+    double_round: bool = False,
 ) -> Tensor:
     shifts = torch.tensor(shift)
     wide = x.to(torch.int64, copy=True)
     if input_unsigned:
         wide &= (1 << 8 * x.element_size()) - 1
-    wide.sub_(input_zp).mul_(torch.tensor(multiplier)).add_(1 << (shifts - 1)).bitwise_right_shift_(shifts)
+    wide.sub_(input_zp).mul_(torch.tensor(multiplier))
+    if double_round:
+        wide += wide.sign() * (shifts > 31) << 30
+    wide.add_(1 << (shifts - 1)).bitwise_right_shift_(shifts)
     return wide.add_(output_zp).clamp_(*dtype.limits)
 
 

@@ -204,7 +204,9 @@ def _rescale(
     input_zp: int = 0,
     output_zp: int = 0,
     input_unsigned: bool = False,
+    double_round: bool = False,
 ) -> Result:
+    require(not double_round or x.dtype is not INT48, "cannot round int48 twice")
     require(dtype in INTEGERS, f"cannot give {dtype}")
     require(len(multiplier) == len(shift) and len(shift) in (1, *x.shape[-1:]), "needs one scale, or one a channel")
     require(min(shift) >= 2 and max(shift) <= 62, "needs shifts from 2 to 62")
@@ -400,6 +402,18 @@ def _precise(x: Node) -> Result:
 def _pin(x: Node, *, scale: float, zero_point: int, low: int, high: int) -> Result:
     """x rounded to the codes from `low` to `high` of a given scale, which quantisation must keep."""
     return x.shape, x.dtype
+
+
+@define("QUANTISE", 1, FLOATS, prefix="prim")
+def _quantise(x: Node, *, scale: float, zero_point: int, dtype: DType) -> Result:
+    """The codes of x, for the integer arithmetic of a quantised file."""
+    return x.shape, dtype
+
+
+@define("DEQUANTISE", 1, NARROW, prefix="prim")
+def _dequantise(x: Node, *, scale: float, zero_point: int) -> Result:
+    """The real numbers that codes stand for."""
+    return x.shape, DType.FP32
 
 
 @define("BELOW_PEAK", 1, FLOATS, prefix="prim")

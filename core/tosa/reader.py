@@ -127,8 +127,10 @@ def _attributes(node: Node, attrs: dict[str, Any], fields: _Object) -> dict[str,
     require(not attrs.pop("weight_zp", 0), "its weights have a zero point")
     match name:
         case "RESCALE":
-            is_plain = fields.number(1, "I") == int(ts.RoundingMode.SINGLE_ROUND) and not fields.number(4, "?")
-            require(is_plain, "it rounds twice, or its result is unsigned")
+            rounding = ts.RoundingMode(fields.number(1, "I")).name
+            require(rounding in ("SINGLE_ROUND", "DOUBLE_ROUND"), "it rounds inexactly")
+            require(not fields.number(4, "?"), "its result is unsigned")
+            attrs |= {"double_round": True} if rounding == "DOUBLE_ROUND" else {}
             return attrs | {"dtype": node.dtype, "input_unsigned": fields.number(3, "?")}
         case "NEGATE":
             require(not any(attrs.values()), "it has zero points")

@@ -136,7 +136,8 @@ class _Writer:
                 points = zero_points("input_zp", "output_zp", types=(dtype, node.dtype))
                 flags = [len(attrs["shift"]) > 1, attrs.get("input_unsigned", False), False]
                 scaling = [multiplier, parameter(attrs["shift"], DType.INT8), *points]
-                return scaling, [scale32, ts.RoundingMode.SINGLE_ROUND, *flags]
+                rounding = ts.RoundingMode.DOUBLE_ROUND if attrs.get("double_round") else ts.RoundingMode.SINGLE_ROUND
+                return scaling, [scale32, rounding, *flags]
             case "MUL":
                 return [parameter([attrs.get("shift", 0)], DType.INT8)], []
             case "TABLE":

@@ -40,7 +40,7 @@ def lower_pad(b: api.Builder, x: api.Node, pad: list[int], mode: str = "constant
 def fold_into_convolution(b: api.Builder, conv: api.Node) -> api.Node | None:
     """conv(pad(x, zeros)) -> conv(x) with more padding of its own"""
     padded, *parameters = conv.inputs
-    if padded.op != "tosa.PAD" or padded.attrs["value"] != 0:
+    if padded.op != "tosa.PAD" or padded.attrs["value"] != conv.attrs.get("input_zp", 0):
         return None
     batch, *spatial, channels = padded.attrs["padding"]
     pad = np.add(conv.attrs["pad"], np.ravel(spatial))

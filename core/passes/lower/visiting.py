@@ -18,10 +18,11 @@ from ...frontend import calls
 from ...frontend.decompose import decompose
 from ...frontend.importer import constant
 from ...ir.dtypes import Array, DType
-from ...ir.graph import INPUT, PICK, Graph, Node, Origin, walk
+from ...ir.graph import INPUT, PICK, Graph, Node, Origin, runs_on_cpu, walk
 from ...tosa import evaluate
 from ...tosa.builder import Builder
 from ...tosa.operators import Kind, kind_of
+from .codes import lower_integers
 
 _DEEPEST_NESTING = 40
 _BYTES_AND_INDICES = (DType.UINT8, DType.BOOL, DType.INT64)
@@ -35,7 +36,7 @@ def lower(
     source: Graph, target: Target, registry: Registry, on_cpu: Mapping[Origin, str], fallback: Fallback = lambda _: None
 ) -> tuple[Graph, dict[Origin, str]]:
     """The TOSA graph, and why the target declined calls. One that the fallback declines too stays as it was."""
-    lowering = Lowering(target, registry)
+    lowering = Lowering(target, registry, source.is_integer)
     reasons: dict[Origin, str] = {}
     values: dict[Node, Any] = {
         node: Node(INPUT, (), node.shape, lowering.b.held_as(node.dtype), origin=node.origin) for node in source.inputs
@@ -51,7 +52,7 @@ def lower(
             reasons.setdefault(node.origin, str(reason))
             values[node] = Node(node.op, operands, node.shape, lowering.b.held_as(node.dtype), node.attrs, node.origin)
             if other := fallback(node):
-                (instead := Lowering(other, registry)).enter(node.origin)
+                (instead := Lowering(other, registry, lowering.is_all_integer)).enter(node.origin)
                 with suppress(Declined):
                     values[node] = instead.node(node, operands)
     outputs = [lowering.narrowed(values[node]) for node in source.outputs]
@@ -74,8 +75,8 @@ def _check_lowered(graph: Graph, target: Target) -> None:
 class Lowering:
     """Lowers calls. It is also the context of the builders that visitors get, so they can call other operators."""
 
-    def __init__(self, target: Target, registry: Registry) -> None:
-        self.target, self.registry = target, registry
+    def __init__(self, target: Target, registry: Registry, is_all_integer: bool = False) -> None:
+        self.target, self.registry, self.is_all_integer = target, registry, is_all_integer
         self.active: list[str] = []
         self.enter(Origin(""))
 
@@ -90,7 +91,7 @@ class Lowering:
         raise PluginError("only a rewrite of TOSA can ask for a node's users")
 
     def call(self, op: str, /, *args: Any, **kwargs: Any) -> Any:
-        name = op if op.count(".") == 2 else _choose_overload(op if "." in op else f"aten.{op}", args, kwargs)
+        name = op if op.count(".") == 2 else calls.choose_overload(op if "." in op else f"aten.{op}", args, kwargs)
         operands, arguments = calls.with_slots(calls.normalise(name, args, kwargs))
         return self.narrowed(self._lower_call(name, arguments, operands))
 
@@ -106,6 +107,8 @@ class Lowering:
         """The TOSA for one node of a PyTorch graph: a node, or a list if the operator has several results."""
         if node.is_constant:
             return node
+        if not runs_on_cpu(node):
+            return lower_integers(self.b, node, operands, self.is_all_integer)
         if node.op == PICK:
             if isinstance(operands[0], Node):
                 raise Declined("")  # Its call is on the CPU, and has given the reason.
@@ -213,26 +216,3 @@ def _unhandled(record: Record, op: str, arguments: calls.Arguments) -> str | Non
         if not parameter.has_default or arguments[parameter.name] != parameter.default:
             return parameter.name
     return None
-
-
-def _choose_overload(name: str, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> str:
-    def fits(op: str) -> bool:
-        parameters = {parameter.name: parameter for parameter in calls.parameters(op)}
-        positional = [key for key, parameter in parameters.items() if not parameter.keyword_only]
-        given = dict(zip(positional, args, strict=False)) | dict(kwargs)
-        required = {key for key, parameter in parameters.items() if not parameter.has_default}
-        if len(args) > len(positional) or not required <= given.keys() <= parameters.keys():
-            return False
-        return all(_is_of_type(value, parameters[key].type) for key, value in given.items())
-
-    if chosen := next(filter(fits, calls.overloads(name)), None):
-        return chosen
-    raise TypeError(f"no overload of {name} takes these arguments")
-
-
-def _is_of_type(value: Any, schema_type: str) -> bool:
-    if value is None:
-        return "Optional" in schema_type
-    if isinstance(value, list | tuple):
-        return "List" in schema_type
-    return isinstance(value, Node) == ("Tensor" in schema_type) and isinstance(value, str) == ("str" in schema_type)

@@ -210,7 +210,7 @@ def affine_as_depthwise(b: Builder, node: Node) -> Node | None:
 
 # In every list of rules, the first that applies wins.
 RULES = [
-    Rewrite(list(OPERATORS), all_constant),
+    Rewrite([op for op in OPERATORS if op != "tosa.RESCALE"], all_constant),
     Rewrite(("tosa.MAXIMUM", "tosa.MINIMUM"), bound_as_clamp),
     Rewrite((ADD, MUL, "tosa.MAXIMUM", "tosa.MINIMUM"), constant_last),
     Rewrite("tosa.SUB", subtract_as_add),

@@ -7,7 +7,7 @@ import numpy as np
 
 from ...errors import Declined, Rejected
 from ...ir.dtypes import DType
-from ...ir.graph import INPUT, Graph, Node, Origin, Shape
+from ...ir.graph import DEQUANTISE, INPUT, QUANTISE, Graph, Node, Origin, Shape
 from ...passes.lower.editor import Editor
 from ...tosa.operators import Kind, kind_of
 from ..plan import Plan
@@ -42,7 +42,20 @@ class Quantised:
 
     @classmethod
     def not_at_all(cls, graph: Graph) -> "Quantised":
-        return cls(graph, [None] * len(graph.inputs), [None] * len(graph.outputs))
+        """A real port around integer arithmetic becomes that integer port."""
+        coded = {node.inputs[0]: node for node in graph.nodes() if node.op == QUANTISE}
+        inputs = [coded.get(node, node) for node in graph.inputs]
+        outputs = [node.inputs[0] if node.op == DEQUANTISE else node for node in graph.outputs]
+        if (inputs, outputs) == (graph.inputs, graph.outputs):
+            return cls(graph, [None] * len(inputs), [None] * len(outputs))
+        taken = [_qparams_of(coded[node]) if node in coded else None for node in graph.inputs]
+        given = [_qparams_of(node) if node.op == DEQUANTISE else None for node in graph.outputs]
+        return cls(Graph(inputs, outputs).map(), taken, given)
+
+
+def _qparams_of(node: Node) -> QParams:
+    """Of a QUANTISE or a DEQUANTISE."""
+    return QParams(node.attrs.get("dtype", node.inputs[0].dtype), node.attrs["scale"], node.attrs["zero_point"])
 
 
 def quantise(part: Graph, plan: Plan, editor: Editor, handed: Mapping[Node, QParams | None] | None = None) -> Quantised:
@@ -87,7 +100,9 @@ class _Quantiser(Lookups):
         if node.is_constant:
             self.exact[node] = node
         elif not any(end.dtype.is_float for end in (node, *node.inputs)):
-            self.exact[node] = self.b.like(node, *(self.exact[operand] for operand in node.inputs))
+            operands = tuple(self.exact[operand] for operand in node.inputs)
+            is_widening = node.op == "tosa.RESCALE"  # As in `widened`.
+            self.exact[node] = replace(node, inputs=operands) if is_widening else self.b.like(node, *operands)
         elif isinstance(result := self._handler(node)(node), QTensor):
             self.results[node] = result
         else:
@@ -112,6 +127,8 @@ class _Quantiser(Lookups):
             "LOOKUP": self.lookup,
             "ARGMAX": self.argmax,
             "CAST": self.cast,
+            "QUANTISE": lambda node: self.to(self.stored(node.inputs[0]), _qparams_of(node)).node,
+            "DEQUANTISE": lambda node: QTensor.on(self.exact[node.inputs[0]], _qparams_of(node)),
         }
         name = node.op.partition(".")[2]
         if name not in handlers:

@@ -177,6 +177,7 @@ def _rescale(
     input_zp: int = 0,
     output_zp: int = 0,
     input_unsigned: bool = False,
+    double_round: bool = False,
 ) -> Term:
     """The shift is held as the exponent of a Q31 multiplier, which is what Helium's shifts take."""
     x = _plus(_unsigned(x) if input_unsigned else x, -input_zp)
@@ -186,6 +187,10 @@ def _rescale(
         scale = literal(multiplier[0], INT32), literal(exponents[0], INT8)
     else:
         scale = program.constant(np.array(multiplier), INT32), program.constant(exponents, INT8)
+    if double_round and max(shift) > 31:
+        forms = "armpipe_scale_twice({0}, {1}, {2})", 14, "armpipe_scale_twice_lanes({0}, {1}, {2})", 8
+        scaled = Formula(INT32, (x, *scale), *forms)
+        return scaled if dtype is INT32 else _clamp(_plus(scaled, output_zp), *dtype.limits, dtype)
     if x.dtype is INT48:
         scaled = Formula(INT32, (x, *scale), "armpipe_scale_wide({0}, {1}, {2})", 14 if uniform else 30)
     elif uniform:

@@ -66,7 +66,11 @@ def _summed_in(out: Listing, node: api.Node) -> api.DType:
 
 def _rescale(out: Listing, node: api.Node, x: Tensor) -> Tensor:
     x = _centred(out, x, out.runtime.wide, node.attrs.get("input_zp", 0))
-    scaled = _scaled(out, x, np.array(node.attrs["multiplier"]), np.array(node.attrs["shift"]))
+    multiplier, shift = np.array(node.attrs["multiplier"]), np.array(node.attrs["shift"])
+    if node.attrs.get("double_round"):
+        nudge = out.each("MUL", _clamped(out, x, -1, 1), (shift > 31).astype(np.int64) << 30)
+        x, multiplier = out.each("ADD", out.each("MUL", x, multiplier), nudge), np.array(1)
+    scaled = _scaled(out, x, multiplier, shift)
     return _saturated(out, scaled, node.dtype, node.attrs.get("output_zp", 0))
 
 

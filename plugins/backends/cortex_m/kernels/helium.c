@@ -27,6 +27,13 @@ static inline int32x4_t armpipe_scale_lanes(int32x4_t x, int32x4_t multiplier, i
     return vrshlq_s32(vqdmulhq_s32(vqshlq_s32(x, vsubq_s32(exponent, right)), multiplier), right);
 }
 
+static inline int32x4_t armpipe_scale_twice_lanes(int32x4_t x, int32x4_t multiplier, int32x4_t exponent)
+{
+    const int32x4_t right = vminq_s32(exponent, vdupq_n_s32(0));
+    const int32x4_t high = vqrdmulhq_s32(vqshlq_s32(x, vsubq_s32(exponent, right)), multiplier);
+    return vrshlq_s32(vqaddq_s32(high, vshrq_n_s32(vandq_s32(high, right), 31)), right);
+}
+
 static inline int32x4_t armpipe_interpolate_lanes(const int16_t *table, int32x4_t x)
 {
     const uint32x4_t index = vreinterpretq_u32_s32(vaddq_n_s32(vshrq_n_s32(x, 7), 256));

@@ -44,6 +44,14 @@ static inline int32_t armpipe_scale(int32_t x, int32_t multiplier, int exponent)
     return (int32_t)(((int64_t)held * multiplier + 0x80000000) >> 32);
 }
 
+/* The same with TOSA's double rounding: first at bit 31 of the product, and then with halves away from zero. */
+static inline int32_t armpipe_scale_twice(int32_t x, int32_t multiplier, int exponent)
+{
+    if (exponent >= 0) return armpipe_scale(x, multiplier, exponent);
+    const int32_t high = (int32_t)(((int64_t)x * multiplier + 0x40000000) >> 31);
+    return armpipe_round(high - (high < 0), -exponent);
+}
+
 static inline int32_t armpipe_scale_wide(int64_t x, int32_t multiplier, int exponent)
 {
     const int64_t halves = (int64_t)((uint64_t)x * (uint32_t)multiplier) >> (30 - exponent);
