@@ -18,7 +18,7 @@ def compile(
     model: Any,
     example_inputs: Any = None,
     *,
-    target: str,
+    target: str | None = None,
     calibration: Any = None,
     labels: Any = None,
     recipe: Any = None,
@@ -26,6 +26,7 @@ def compile(
 ) -> Build:
     """Compile a module, an exported program or a .pt2 file; or a dict of them, which are the build's methods.
 
+    Give a `target`, or a `board` by its name or its file.
     `example_inputs`, a tuple or a dict of keyword arguments, are needed to export a module. `calibration` is a
     file, a folder, arrays, or any iterable of samples or batches, and `labels` their classes. It may also be a dict
     of those by method, or a function that calls the float model's `methods` as they will be used.

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from .config.boards import BoardSpec
 from .config.targets import ETHOS_U, FLOAT, QUANTISED, TOSA_0_80, TOSA_1_0, U55, U65, U85, VGF, Capabilities, Target
 from .errors import ArmpipeError, Declined, Rejected
 from .extension.records.backends import (
@@ -25,6 +26,7 @@ from .extension.records.formats import (
     Method,
     NpuStep,
     Output,
+    Resident,
     Routine,
     Schedule,
     Slot,
@@ -36,6 +38,7 @@ from .hookspecs import hookimpl
 from .ir.allocation import Lifetime, allocate
 from .ir.dtypes import Array, DType
 from .ir.graph import Graph, Node, Origin
+from .ir.guards import Term, input_ranges
 from .ir.ports import Port
 from .tosa.builder import Builder, Operand, pairs
 from .tosa.reference import run_samples as run_tosa
@@ -58,6 +61,7 @@ __all__ = [
     "Array",
     "Backend",
     "Board",
+    "BoardSpec",
     "Buffer",
     "Builder",
     "Capabilities",
@@ -85,6 +89,7 @@ __all__ = [
     "Port",
     "Rejected",
     "Repair",
+    "Resident",
     "Rewrite",
     "Routine",
     "Schedule",
@@ -93,11 +98,13 @@ __all__ = [
     "SupportCheck",
     "Target",
     "Task",
+    "Term",
     "Visitor",
     "allocate",
     "aten",
     "constant_indices",
     "hookimpl",
+    "input_ranges",
     "pairs",
     "per_axis",
     "run_tosa",

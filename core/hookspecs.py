@@ -9,6 +9,7 @@ from collections.abc import Iterable
 
 import pluggy
 
+from .config.boards import BoardSpec
 from .extension.records.backends import Backend
 from .extension.records.formats import Format
 from .extension.records.importers import Importer, Translation
@@ -57,4 +58,10 @@ def armpipe_backends() -> Iterable[Backend]:
 @hookspec
 def armpipe_importers() -> Iterable[Importer | Translation]:
     """Kinds of model file, and their operators in PyTorch's. A translation that is not armpipe's own comes first."""
+    raise NotImplementedError
+
+
+@hookspec
+def armpipe_boards() -> Iterable[BoardSpec]:
+    """Boards that `--board` can name; `BoardSpec.read` gives one. One that is not armpipe's own comes first."""
     raise NotImplementedError

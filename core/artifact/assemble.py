@@ -11,6 +11,7 @@ from ..config.targets import Target
 from ..data.samples import npz_bytes, stored_as
 from ..extension.records.backends import Compiled, Operation, Partition
 from ..extension.records.formats import CpuStep, Schedule
+from ..frontend.guarding import guard_of
 from ..frontend.program import Program
 from ..ir.dtypes import Array, DType
 from ..ir.graph import PICK, Graph, Node, Shape
@@ -255,6 +256,8 @@ def assemble(
         "results": results,
         "values": {name: port.to_json() for name, port in contents.on_cpu.items()},
     }
+    if guard := guard_of(program.graph, names.inputs):
+        manifest["guard"] = [vars(x) | {"operands": list(x.operands), "data": list(x.data)} for x in guard]
     if contents.cpu_partitions:
         manifest["cpu_partitions"] = contents.cpu_partitions
     return Assembly(

@@ -8,7 +8,17 @@ from typing import Any, TypedDict
 from ..runtime.methods import methods_of
 from .manifest import CONSTANTS, REPORT, Manifest, files_named
 
-_KEYS = {*Manifest.__annotations__, "board", "preprocessing", "methods", "method", "family", "size", "constants"}
+_KEYS = {
+    *Manifest.__annotations__,
+    "board",
+    "system",
+    "preprocessing",
+    "methods",
+    "method",
+    "family",
+    "size",
+    "constants",
+}
 _ESTIMATES = ("vela_flags", "cycles", "ram_bytes", "flash_bytes")  # Of a partition.
 
 

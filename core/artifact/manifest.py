@@ -36,6 +36,7 @@ class Manifest(TypedDict):
     results: list[str]
     values: dict[str, PortEntry]
     state_span: NotRequired[list[int]]  # Where the state of several methods starts and stops in their arena.
+    guard: NotRequired[list[dict[str, Any]]]  # Each as a `Term`.
     cpu: NotRequired[str]  # Where it is not the default.
     cpu_partitions: NotRequired[list[PartitionEntry]]
 

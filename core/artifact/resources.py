@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from ..extension.records.formats import Schedule
 from ..extension.request import Request
+from ..ir import guards
 from .assemble import Assembly
 from .firmware.reading import steps_of
 from .schema import Costs
@@ -26,12 +27,17 @@ def with_costs(assembly: Assembly, request: Request) -> Assembly:
         return replace(assembly, costs=costs)
     firmware = steps_of(assembly.manifest, assembly.partition_files, assembly.constants, backend, request.plugins)
     schedule = firmware.schedule()
-    costs["cpu_cycles"] = sum(task.cycles for task in schedule.tasks)
+    costs["cpu_cycles"] = sum(task.cycles for task in schedule.tasks) + guards.cycles(firmware.guard)
     costs["ram_bytes"] = (
         schedule.arena_bytes + schedule.cache_bytes + sum(x.port.nbytes for x in firmware.state if x.offset is None)
     )
+    if schedule.resident_bytes:
+        costs["resident_bytes"] = schedule.resident_bytes
+        costs["ram_bytes"] += schedule.resident_bytes
     costs["cpu_flash_bytes"] = table_bytes(schedule)
     costs["flash_bytes"] += costs["cpu_flash_bytes"]
+    if (latency := request.milliseconds(costs["cycles"], costs["cpu_cycles"])) is not None:
+        costs["latency_ms"] = latency
     return replace(assembly, costs=costs, schedule=schedule)
 
 

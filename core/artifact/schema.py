@@ -117,12 +117,17 @@ class Costs(TypedDict, total=False):
     ram_bytes: int
     flash_bytes: int
     cpu_flash_bytes: int
+    resident_bytes: int  # The part of the RAM that holds weights.
+    with_more_ram: dict[str, Any]  # The `ram_bytes` and `latency_ms` that all the board's SRAM would come to.
+    latency_ms: float  # Where the clock is known.
 
 
 class OnBoard(TypedDict, total=False):
-    board: dict[str, Any]
+    board: str | dict[str, Any]  # Its name, or the system if it has none.
+    system: dict[str, Any]
     driver: Driver
     requirements: dict[str, str]
+    measured: dict[str, Any]  # What `armpipe measure` found.
 
 
 class AsMethod(TypedDict, total=False):

@@ -10,7 +10,19 @@ import typer
 
 from .. import __version__
 from ..errors import ArmpipeError
-from . import compiling, emitting, evaluating, explaining, extending, listing, running, simulating, verifying
+from . import (
+    boards,
+    compiling,
+    emitting,
+    evaluating,
+    explaining,
+    extending,
+    listing,
+    measuring,
+    running,
+    simulating,
+    verifying,
+)
 from .console import diagnostics
 
 _REFUSED, _BUG, _SYSTEM, _INTERRUPTED = 1, 3, 4, 130  # Typer gives 2 for a mistake in the command line.
@@ -27,10 +39,12 @@ app.command("eval")(evaluating.eval_command)
 app.command("verify")(verifying.verify_command)
 app.command("emit")(emitting.emit_command)
 app.command("simulate")(simulating.simulate_command)
+app.command("measure")(measuring.measure_command)
 app.command("explain")(explaining.explain_command)
 app.command("diff")(explaining.diff_command)
 app.command("list-ops")(listing.list_ops)
 app.command("list-targets")(listing.list_targets)
+app.command("list-boards")(boards.list_boards)
 app.command("plugins")(extending.plugins_command)
 app.command("new-plugin")(extending.new_plugin_command)
 app.command("check-plugin")(extending.check_plugin_command)

@@ -12,15 +12,23 @@ import typer
 from ..artifact import folder
 from ..config.options import STAGES, Options
 from ..errors import ArmpipeError
+from ..extension import registry
+from ..extension.boards import find_board
 from ..extension.request import Request
 from ..report.summary import placement, summary
-from .console import AsJson, Quiet, print_json, progress, results, target_names, warn
+from . import boards
+from .console import AsJson, Quiet, board_names, print_json, progress, results, target_names, warn
 from .methods import calibration_of
 from .preprocessing import with_preprocessing
 
 Model = Annotated[Path, typer.Argument(help="A .pt2 file from torch.export.save.")]
 TargetName = Annotated[
-    str, typer.Option("--target", "-t", help="Such as ethos-u85-256; see list-targets.", autocompletion=target_names)
+    str | None,
+    typer.Option("--target", "-t", help="Such as ethos-u85-256; see list-targets.", autocompletion=target_names),
+]
+BoardName = Annotated[
+    str | None,
+    typer.Option("--board", "-b", help="In place of a target: see list-boards. Or a file.", autocompletion=board_names),
 ]
 Strict = Annotated[bool, typer.Option("--strict", help="Fail if a layer would stay on the CPU.")]
 Disabled = Annotated[list[str] | None, typer.Option("--disable-plugin", metavar="NAME", help="Leave a plugin out.")]
@@ -42,8 +50,9 @@ _accuracy, _speed, _board, _edges = (
 @with_preprocessing
 def compile_command(
     model: Model,
-    target: TargetName,
     output: Annotated[Path, typer.Option("--output", "-o", help="The build folder. An earlier build is replaced.")],
+    board: BoardName = None,
+    target: TargetName = None,
     calibration: Annotated[
         list[str] | None,
         _accuracy(
@@ -68,6 +77,7 @@ def compile_command(
     cpu: Annotated[str | None, _board("The host core. Work moves to it where that is faster.", metavar="CORE")] = None,
     ram: Annotated[str | None, _board("A budget, such as 256KiB.", metavar="SIZE")] = None,
     flash: Annotated[str | None, _board("A budget, such as 2MiB.", metavar="SIZE")] = None,
+    sram_weights: Annotated[str | None, _board("The most weights to keep in SRAM, or 0.", metavar="SIZE")] = None,
     vela_config: Annotated[Path | None, _board("A vendor's Vela .ini file.")] = None,
     system_config: Annotated[str | None, _board("A system's name in that file.")] = None,
     memory_mode: Annotated[str | None, _board("A memory mode's name in that file.")] = None,
@@ -114,7 +124,8 @@ def compile_command(
 
 def check_command(
     model: Model,
-    target: TargetName,
+    board: BoardName = None,
+    target: TargetName = None,
     recipe: Annotated[Path | None, typer.Option(help="A TOML file of options and of settings by layer.")] = None,
     quantize: Annotated[bool, typer.Option("--quantize", help="Quantise for a target that has floats too.")] = False,
     method: Methods = None,
@@ -124,26 +135,39 @@ def check_command(
     as_json: AsJson = False,
     quiet: Quiet = False,
 ) -> None:
-    """Say what will run on the target, what will not, and why. It needs no data and saves nothing.
+    """Say what will run on the target, what will not, and which boards it fits. It needs no data and saves nothing.
 
-    Example: armpipe check model.pt2 --target ethos-u55-128
+    Example: armpipe check model.pt2 --board himax-we2
     """
     # Placement does not depend on the searches, and budgets cannot be judged without them.
     quick = {"effort": 0, "weight_loss_db": 0, "compress": False, "strict": False, "emit": (), "dump": ()}
-    quick |= dict.fromkeys(("min_sqnr", "max_top1_drop", "cpu", "ram", "flash", "image_mean", "image_std"))
+    quick |= dict.fromkeys(("min_sqnr", "max_top1_drop", "board", "cpu", "ram", "flash", "image_mean", "image_std"))
     given = {"quantize": quantize, "disable_plugins": disable_plugins, "method": method, "sizes": sizes}
     flags = {key: value for key, value in given.items() if value}
-    request = Request.of(target, recipe, quick | flags, model.stem)
+    plugins = registry.installed()
+    named = [find_board(board, plugins)] if board else []
+    candidates = named or list(plugins.boards.values())
+    if target is None and not candidates:
+        raise ArmpipeError("give a --target, or a --board")
+    request = Request.of(target or candidates[0].target, recipe, quick | flags, model.stem)
     with progress(quiet) as shown:
         from ..delivery import survey
 
+        def surveyed(name: str, optimise: str) -> dict[str, Any]:
+            if (plugins.target(name).family, optimise) == (request.target.family, "speed"):
+                return report
+            system = dict.fromkeys(("vela_config", "system_config", "memory_mode"))
+            return survey(model, Request.of(name, recipe, quick | flags | system | {"optimise": optimise}, ""), shown)
+
         report = survey(model, request, shown)
+        alike = [x for x in candidates if not target or plugins.target(x.target).family == request.target.family]
+        verdicts = boards.fits(alike, surveyed)
     warn(report["notices"])
     if as_json:
         facts = {key: report[key] for key in ("target", "operators", "cpu_ops", "cpu_layers", "notices")}
-        print_json(facts | {"partitions": len(report["partitions"])})
+        print_json(facts | {"partitions": len(report["partitions"]), "boards": verdicts})
     elif not quiet:
-        results().print("\n".join(placement(report)))
+        results().print("\n".join([*placement(report), *boards.as_lines(verdicts)]))
     if strict and report["cpu_ops"]:
         raise ArmpipeError(f"--strict: {', '.join(report['cpu_ops'])} would stay on the CPU")
 

@@ -24,6 +24,10 @@ def target_names() -> list[str]:
     return [target.name for target in registry.installed().targets]
 
 
+def board_names() -> list[str]:
+    return list(registry.installed().boards)
+
+
 def results() -> Console:
     return Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
 

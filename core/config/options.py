@@ -6,9 +6,12 @@ import os
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..errors import ArmpipeError
+
+if TYPE_CHECKING:
+    from .boards import BoardSpec
 
 STAGES = ("import", "lower", "optimise", "calibrate", "quantise", "finish")
 _CHOICES: dict[str, Sequence[object]] = {
@@ -53,9 +56,11 @@ class Options:
     compress: bool = False  # Prune, factor and coarsen layers as far as the goal above, or a default one, allows.
     optimise: str = "speed"
     effort: int = 1  # How long Vela is asked for cheaper forms and schedules.
+    board: "str | os.PathLike[str] | BoardSpec | None" = None  # A name or a file, in place of a target.
     cpu: str | None = None  # The core beside the NPU. Naming it lets work move there where that is faster.
     ram: int | str | None = None  # Budgets, in bytes or as "256KiB".
     flash: int | str | None = None
+    sram_weights: int | str | None = None  # The most bytes of weights to keep in a board's SRAM.
     vela_config: str | os.PathLike[str] | None = None  # A vendor's Vela .ini file.
     system_config: str | None = None  # Names of sections in that file.
     memory_mode: str | None = None
@@ -122,7 +127,10 @@ class Options:
             raise ArmpipeError("max_top1_drop is in points of top-1, such as 1, and cannot be below zero")
         if not _is_list(options.plugins) or any(isinstance(plugin, str | type) for plugin in options.plugins):
             raise ArmpipeError(f"plugins must be a list of modules or instances, not {options.plugins!r}")
+        if not isinstance(options.board, str | os.PathLike | None) and not hasattr(options.board, "sram"):
+            raise ArmpipeError(f"board must be a name or a path, not {options.board!r}")
         options.budgets()
+        parse_size("sram_weights", options.sram_weights)
         options.lengths()
         return options
 
@@ -140,9 +148,17 @@ class Options:
         """For a build that a search only prices."""
         return replace(self, effort=0, ram=None, flash=None)
 
+    @property
+    def board_spec(self) -> "BoardSpec | None":
+        """The board, once it has been looked up."""
+        return None if isinstance(self.board, str | os.PathLike) else self.board
+
     def budgets(self) -> tuple[float, float]:
         """The bytes of RAM and of flash that the model may take."""
-        return _bytes("ram", self.ram), _bytes("flash", self.flash)
+        board = self.board_spec
+        ram = board.ram_bytes if board and self.ram is None else self.ram
+        flash = board.weights.size if board and self.flash is None else self.flash
+        return parse_size("ram", ram), parse_size("flash", flash)
 
 
 def is_number(value: object) -> bool:
@@ -190,7 +206,7 @@ def _words(value: Any) -> tuple[str, ...]:
     return tuple(re.findall(r"[^\s,]+", ",".join(map(str, value if _is_list(value) else [value]))))
 
 
-def _bytes(key: str, size: int | str | None) -> float:
+def parse_size(key: str, size: int | str | None) -> float:
     if size is None:
         return math.inf
     parts = re.fullmatch(r"(\d+(?:\.\d+)?)\s*([a-z]*)", str(size).strip().lower())

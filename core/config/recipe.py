@@ -45,9 +45,9 @@ class Recipe:
             stored, sections = _checked(tables)
         except ArmpipeError as error:
             raise ArmpipeError(f"{where}: {error}") from None
-        if where != "the recipe" and "vela_config" in stored:
-            beside = Path(where).parent / stored["vela_config"]
-            stored["vela_config"] = beside if beside.exists() else stored["vela_config"]
+        for key in stored.keys() & {"vela_config", "board"} if where != "the recipe" else ():
+            beside = Path(where).parent / stored[key]
+            stored[key] = beside if beside.is_file() else stored[key]
         given = {**stored, **overrides}
         return cls(Options.of(given), sections, dict(tables.get("search", {})), given.get("activations") is None)
 
@@ -66,6 +66,10 @@ class Recipe:
         options = {key: value for key, value in values.items() if value is not None and key not in _NOT_STORED}
         if "vela_config" in options and Path(options["vela_config"]).exists():
             options["vela_config"] = str(Path(options["vela_config"]).resolve())
+        if board := self.options.board_spec:
+            options["board"] = str(board.path or board.name)
+            if self.options.cpu == board.cpu:  # It follows the board, which may be changed.
+                options.pop("cpu", None)
         tables = {"options": options, **self.sections, "search": self.search}
         return tomli_w.dumps({"format": FORMAT} | {name: table for name, table in tables.items() if table}).encode()
 

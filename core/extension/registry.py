@@ -13,6 +13,7 @@ import pluggy
 
 from .. import hookspecs
 from ..config import targets
+from ..config.boards import BoardSpec
 from ..config.options import require_known, suggestion
 from ..config.targets import Target
 from ..errors import ArmpipeError, PluginError
@@ -25,7 +26,7 @@ from .records.operators import Kernel, Record, Rewrite, SupportCheck, Visitor
 API_VERSION = 1  # A plugin says which it was written for in its attribute ARMPIPE_API.
 
 AnyRecord = TypeVar("AnyRecord", bound=Record)
-Given = Record | Format | Backend | Importer | Translation
+Given = Record | Format | Backend | Importer | Translation | BoardSpec
 HOOKS: dict[str, tuple[type[Given], ...]] = {
     "armpipe_visitors": (Visitor,),
     "armpipe_rewrites": (Rewrite,),
@@ -34,6 +35,7 @@ HOOKS: dict[str, tuple[type[Given], ...]] = {
     "armpipe_formats": (Format,),
     "armpipe_backends": (Backend,),
     "armpipe_importers": (Importer, Translation),
+    "armpipe_boards": (BoardSpec,),
 }
 
 
@@ -186,6 +188,7 @@ class Registry:
         self.formats = [(name, record) for name, record in working if isinstance(record, Format)]
         ours_first = [record for name, record in sorted(working, key=lambda entry: not self.is_built_in(entry[0]))]
         self.importers = [record for record in reversed(ours_first) if isinstance(record, Importer)]
+        self.boards = {record.name.lower(): record for record in ours_first if isinstance(record, BoardSpec)}
         self.translating = [record for record in ours_first if isinstance(record, Translation)]
         self._backends = [(name, record) for name, record in working if isinstance(record, Backend)]
         self._backends.sort(key=lambda entry: (not self.is_built_in(entry[0]), entry[0]))

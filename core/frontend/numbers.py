@@ -10,6 +10,7 @@ from ..errors import ArmpipeError
 from ..ir.graph import Node, Shape
 from . import calls
 from .emitting import Emitter
+from .guarding import WITHIN
 
 _ARITHMETIC = {
     operator.add: "add.Tensor",
@@ -84,8 +85,12 @@ def expand(emit: Emitter, op: str, named: calls.Arguments, shape: Shape) -> Any:
 
 
 def _positions(emit: Emitter, start: Node, size: int, count: int, step: int = 1) -> Any:
-    """They stay inside the axis whatever the start is, since a lookup outside it stops an NPU."""
+    """They stay inside the axis whatever the start is, since a lookup outside it stops an NPU.
+
+    The guard refuses a start that would be moved.
+    """
     start = emit("clamp", start, -size, size)
+    start.attrs[WITHIN] = -size, size - 1 - (count - 1) * step
     start = emit.sub(start, emit.mul(emit("clamp", start, -1, 0), size))  # A negative one counts from the end.
     start = emit("reshape", emit("clamp_max", start, size - 1 - (count - 1) * step), [1])
     return emit.add(start, emit.constant(torch.arange(count) * step)) if count > 1 else start

@@ -52,6 +52,24 @@ def estimate(report: Mapping[str, Any]) -> str:
     return f"{report.get('estimator', 'Vela')}'s estimate"  # The first release had no other.
 
 
+def system_of(report: Mapping[str, Any]) -> Mapping[str, Any]:
+    """What the back end says of the memories around the target."""
+    system: Mapping[str, Any] = report.get("system", report.get("board", {}))
+    return system
+
+
+def milliseconds(count: float) -> str:
+    return f"{count:,.0f} ms" if count >= 100 else f"{count:.3g} ms"
+
+
+def latency(report: Mapping[str, Any]) -> str:
+    """With the margin that the back end gives its estimate."""
+    system, time = system_of(report), report["latency_ms"]
+    board = f" on {report['board']}" if "system" in report else ""
+    margin = f", give or take {system['margin']:.0%}" if "margin" in system else ""
+    return f"{milliseconds(time)}{board}{margin} (an estimate; `armpipe measure` gives the true figure)"
+
+
 def checked_on(accuracy: Mapping[str, Any]) -> str:
     kind = "random" if accuracy["random_data"] else "held-out" if accuracy.get("held_out") else "calibration"
     return f"{accuracy['samples']} {kind} sample{'s' * (accuracy['samples'] != 1)}"
@@ -88,6 +106,7 @@ def compression(search: Mapping[str, Any]) -> str:
 def _method(name: str, report: Mapping[str, Any]) -> str:
     figures = [f"{report['cycles']:,} cycles ({estimate(report)})"] if report.get("cycles") else []
     figures += [f"{report['cpu_cycles']:,} of the CPU (an estimate)"] if report.get("cpu_cycles") else []
+    figures += [milliseconds(report["latency_ms"])] if "latency_ms" in report else []
     widened = (
         f" with {search['widened']} places widened" if (search := report["search"]) and search.get("widened") else ""
     )
@@ -102,8 +121,21 @@ def summary(report: Mapping[str, Any]) -> str:
             lines.append(f"  cycles      {report['cycles']:,} ({estimate(report)})")
         if report.get("cpu_cycles"):
             lines.append(f"  cpu cycles  {report['cpu_cycles']:,} (an estimate from counts of instructions)")
+        if "latency_ms" in report:
+            lines.append(f"  latency     {latency(report)}")
+    if note := system_of(report).get("note"):
+        lines.append(f"              {note}")
     if "cycles" in report:
         lines.append(f"  memory      {size(report['ram_bytes'])} RAM, {size(report['flash_bytes'])} flash")
+    if "resident_bytes" in report:
+        lines.append(
+            f"              {size(report['resident_bytes'])} of that RAM holds weights, which the C copies once"
+        )
+    if more := report.get("with_more_ram"):
+        time = milliseconds(more["latency_ms"])
+        lines.append(
+            f"              --ram {-(-more['ram_bytes'] // 1024)}KiB would keep more weights there, for about {time}"
+        )
     if accuracy := report["accuracy"]:
         lines.append(f"  error       {accuracy['sqnr_db']} dB SQNR against the float model, on {checked_on(accuracy)}")
         lines += _worst(accuracy.get("worst_part"), [accuracy["worst_sample"]] if "worst_sample" in accuracy else [])

@@ -11,8 +11,9 @@ import numpy as np
 
 from ..artifact.manifest import CONSTANTS, Manifest, Step, all_partitions, model_outputs, output_name, partition_index
 from ..data.samples import Samples, Start, one_by_one, stored_as
-from ..errors import ArmpipeError
+from ..errors import ArmpipeError, Undefined
 from ..ir.dtypes import Array, DType
+from ..ir.guards import Term, first_violation
 from ..ir.ports import Port
 
 Executor = Callable[[int, list[Array]], list[Array]]  # Runs the partition of that index on its own types.
@@ -39,7 +40,7 @@ def calls(
     """
     state = {} if carried is None else carried
     inputs, results = (list(map(Port.from_json, side)) for side in (manifest["inputs"], manifest["outputs"]))
-    has_calls = bool(manifest.get("values"))
+    has_calls, guard = bool(manifest.get("values")), Term.all_of(manifest.get("guard", ()))
 
     def passed(port: Port, x: Array) -> Array:
         """A partition quantises for itself. A PyTorch call does not."""
@@ -54,6 +55,8 @@ def calls(
             for port, x in zip(inputs, sample, strict=True)
         }
         values = {**fixed, **state, **given}
+        if guard and (violation := first_violation(guard, values)):
+            raise Undefined(f"the build cannot run on this sample: {violation}")
         for step in manifest["steps"]:
             outputs = _run_step(step, manifest, [values[name] for name in step["inputs"]], execute)
             values |= {name: value for name, value in zip(step["outputs"], outputs, strict=True) if name}

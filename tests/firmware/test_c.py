@@ -23,6 +23,7 @@ from helpers import MANY, U55, U65, U85, Function, compiled, expected, firmware_
 HERE = Path(__file__).parent
 STRICT = "-std=c99 -O2 -Wall -Wextra -Wpedantic -Wshadow -Wcast-align -Wdouble-promotion -Werror".split()  # noqa: SIM905
 DRIVER = os.environ.get("ETHOSU_DRIVER")  # A checkout of Arm's core driver.
+DEDICATED = {U85: "Dedicated_Sram_384KB"}  # So that it has a cache.
 OK, FAILED, BAD_MEMORY, BAD_INDEX, MISMATCH = 0, -1, -2, -3, -4
 JOB = ctypes.CFUNCTYPE(
     ctypes.c_int,
@@ -77,7 +78,7 @@ def case(name, target):
     torch.manual_seed(0)
     model, *columns = CASES[name]()
     with left_to_the_cpu("aten.sort", "aten.argsort"):
-        build = compiled(model, *columns, target=target).emit("c", name=name)
+        build = compiled(model, *columns, target=target, memory_mode=DEDICATED.get(target)).emit("c", name=name)
     assert bool(build.report["cpu_ops"]) == (name not in ("cnn", "awkward", "gru", "masks"))
     return build, [column.numpy() for column in columns]
 
@@ -127,8 +128,12 @@ class Board:
 
     def _npu(self, payload, payload_bytes, regions, sizes, count):
         """Run a job as the NPU would, and leave nothing but its outputs in the scratch memory."""
-        commands, weights = ctypes.string_at(payload, payload_bytes), ctypes.string_at(regions[0], sizes[0])
-        found = [job for key, job in self.streams.items() if key[0] == commands and weights.startswith(key[1])]
+        commands = ctypes.string_at(payload, payload_bytes)
+        found = [
+            job
+            for (own, weights), job in self.streams.items()
+            if own == commands and ctypes.string_at(regions[0], len(weights)) == weights
+        ]
         if len(found) != 1:
             return -1
         step, tosa = found[0]

@@ -1,6 +1,7 @@
 """Several methods as C in QEMU, as a .pte, and as a .tflite for each."""
 
 import json
+import struct
 import subprocess
 
 import numpy as np
@@ -129,13 +130,11 @@ from executorch.exir._serialize._program import deserialize_pte_binary
 from executorch.runtime import Runtime, Verification
 stored = deserialize_pte_binary(pathlib.Path("lm.pte").read_bytes())
 loaded = Runtime.get().load_program(pathlib.Path("lm.pte"), verification=Verification.InternalConsistency)
-(key,) = stored.named_data.pte_data
-pathlib.Path("weights").write_bytes(stored.named_data.buffers[stored.named_data.pte_data[key].buffer_index])
 program = stored.program
 payloads = [program.backend_delegate_data[x.delegates[0].processed.index].data for x in program.execution_plan]
 for index, payload in enumerate(payloads):
     pathlib.Path(f"payload{index}").write_bytes(payload)
-print(json.dumps({"key": key, "inputs": {name: loaded.metadata(name).num_inputs() for name in loaded.method_names}}))
+print(json.dumps({"inputs": {name: loaded.metadata(name).num_inputs() for name in loaded.method_names}}))
 """
 
 
@@ -146,8 +145,14 @@ def test_executorch_finds_both_methods_and_one_copy_of_the_weights(executorch, t
     assert done.returncode == 0, done.stderr
     found = json.loads(done.stdout.splitlines()[-1])
     assert found["inputs"] == {"prefill": 6, "decode": 6}
-    assert (tmp_path / "weights").read_bytes() == build.files["shared.weights"]
-    reference = b"weight_data".ljust(16, b"\0") + bytes([64, 0, 0, 0, 1]).ljust(16, b"\0") + found["key"].encode()
     for index, step in enumerate(firmware_of(build).steps):
-        assert all(part in (tmp_path / f"payload{index}").read_bytes() for part in (reference, step.commands))
+        read, rest = [], (tmp_path / f"payload{index}").read_bytes()
+        while rest:
+            name, size, is_named = struct.unpack_from("<16sI?", rest)
+            read.append((name.rstrip(b"\0"), rest[32 : 32 + size]))
+            rest = rest[32 + size + -size % 16 :]
+            assert not is_named  # Up to 1.4.1, the runtime would take the name for the data.
+        blocks = dict(read)
+        assert (len(blocks), blocks[b"cmd_data"], blocks[b"weight_data"]) == (len(read), step.commands, step.weights)
+        assert blocks[b"scratch_size"][:4] == struct.pack("<I", step.arena_bytes)
     assert len(build.files["lm.pte"]) < build.report["flash_bytes"] + 8192

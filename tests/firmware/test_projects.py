@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 from dataclasses import replace
 from functools import cache
@@ -46,7 +47,11 @@ endmacro()
 macro(zephyr_include_directories)
   include_directories(${ARGN})
 endmacro()
+macro(zephyr_linker_sources)
+  message(STATUS "linker: ${ARGN}")
+endmacro()
 macro(zephyr_compile_definitions)
+  add_compile_definitions(${ARGN})
   message(STATUS "definitions: ${ARGN}")
 endmacro()
 include_directories(${STAND_IN})
@@ -145,32 +150,44 @@ def test_a_project_follows_its_c_to_a_new_name():
 def test_the_zephyr_module_is_configured_and_built(cmake, tmp_path, target):
     case(target).emit("zephyr", name="kws").save(tmp_path / "out")
     module = yaml.safe_load((tmp_path / "out/zephyr/module.yml").read_text())["build"]
-    symbols = "".join(f'config {name}\n\tbool "{name}"\n' for name in ("ETHOS_U", "FPU", "REQUIRES_FULL_LIBC"))
+    symbols = "".join(
+        f'config {name}\n\tbool "{name}"\n' for name in ("ETHOS_U", "FPU", "REQUIRES_FULL_LIBC", "SOC_SERIES_MPS3")
+    )
     (tmp_path / "Kconfig").write_text(f'{symbols}source "{tmp_path / "out" / module["kconfig"]}"\n')
     config = kconfiglib.Kconfig(str(tmp_path / "Kconfig"))
     for name in ("ARMPIPE_KWS", "ARMPIPE_KWS_SELFTEST"):
         config.syms[name].set_value("y")
     assert config.syms["ARMPIPE_KWS"].str_value == ("n" if target == U55 else "y")
     config.syms["ETHOS_U"].set_value("y")
+    config.syms["SOC_SERIES_MPS3"].set_value("y")
     assert not config.warnings
+    if target == U55:  # The driver calls k_malloc.
+        assert int(config.syms["HEAP_MEM_POOL_SIZE"].str_value) > 0
     flags = [f"-DCONFIG_{name}=y" for name, symbol in config.syms.items() if symbol.str_value == "y"]
     flags += [f"-DMODULE={tmp_path / 'out' / module['cmake']}", STAND_IN[1]]
     (tmp_path / "CMakeLists.txt").write_text(ZEPHYR)
     printed = cmake_build(cmake, tmp_path, tmp_path / "firmware", *flags, f"-DCONFIG_ETHOS_U_NPU_NAME={U55}")
     assert ("NPU_REGIONCFG_0=3" in printed) == (target == U55)
     assert "T kws_selftest" in run("nm", tmp_path / "firmware/module/libarmpipe_kws.a")[1]
+    if target == U55:
+        sections = run("objdump", "-h", tmp_path / "firmware/module/libarmpipe_kws.a")[1]
+        script = (tmp_path / "out/zephyr/placement.ld").read_text()
+        assert "linker: SECTIONS;placement.ld" in printed and ".rodata.kws" not in sections
+        for part in ("COMMANDS", "WEIGHTS", "SELFTEST"):
+            assert f"armpipe_kws_{part}" in sections and re.search(f"armpipe_kws_{part}.*> DDR4", script)
+        assert re.search("armpipe_kws_ARENA.*> ISRAM", script)
     status, printed = run(cmake, tmp_path / "firmware", f"-DCONFIG_ETHOS_U_NPU_NAME={U65}")
     assert (status != 0) == ("Zephyr is configured for" in printed) == (target == U55)
 
 
-@pytest.mark.parametrize("target", [U55, U85, M55])
-def test_the_cmsis_layer_names_the_builds_files_and_its_driver(target):
-    build = case(target).emit("cmsis", name="math")
+@pytest.mark.parametrize(("target", "mode"), [(U55, None), (U85, "Dedicated_Sram_384KB"), (M55, None)])
+def test_the_cmsis_layer_names_the_builds_files_and_leaves_the_driver_to_the_board(target, mode):
+    build = case(target, mode).emit("cmsis", name="math")
     document = yaml.safe_load(build.files["model_math.clayer.yml"])
     (group,) = document["layer"]["groups"]
     assert {Path(entry["file"]).name for entry in group["files"]} < set(build.report["emitted"]["c"])
-    drivers = [(each["component"][-3:], len(each["define"])) for each in document["layer"].get("components", [])]
-    assert drivers == {U55: [("U55", 4)], U85: [("U85", 4)], M55: []}[target]
+    assert "components" not in document["layer"]
+    assert document["layer"].get("define") == ([{"NPU_REGIONCFG_1": 2}] if mode else None)
 
 
 @pytest.mark.skipif("CMSIS_SCHEMAS" not in os.environ, reason="no package has them; set CMSIS_SCHEMAS to their folder")

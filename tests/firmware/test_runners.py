@@ -10,8 +10,10 @@ from runners import on_runner
 from streaming import Awkward, History
 from torch import nn
 
+import armpipe
+from armpipe.ir.ports import Port
 from armpipe_plugins.backends.ethos_u.simulator.npu import Npu
-from helpers import U55, U65, Function, compiled, firmware_of, normal
+from helpers import MANY, U55, U65, U85, Function, compiled, firmware_of, normal
 
 FAST_MEMORY_BYTES = 384 * 1024  # What the U65's runner gives the driver.
 CASES = {
@@ -46,7 +48,9 @@ def assert_same(got, wanted):
 
 
 @pytest.mark.parametrize("name", ["cnn", "awkward", "history"])
-@pytest.mark.parametrize(("file", "target"), [("m.tflite", U55), ("m.tflite", U65), ("m.pte", U55)])
+@pytest.mark.parametrize(
+    ("file", "target"), [("m.tflite", U55), ("m.tflite", U65), ("m.pte", U55), ("m.tflite", U85), ("m.pte", U85)]
+)
 def test_a_runner_gives_the_reference_models_bits(runners, tmp_path, name, file, target):
     build, _ = case(name, target)
     given, wanted = codes(build)
@@ -88,10 +92,42 @@ def test_a_tflite_needs_just_the_fast_memory_that_it_asks_for(runners, tmp_path,
 
     given, wanted = codes(build)
     outcome, console, got = on_runner(runners, tmp_path, build, "m.tflite", given, len(wanted), OtherFastMemory)
-    is_right = got == wanted
-    assert is_right == (change == 0)
+    assert (got == wanted) == (change != -16)
     assert outcome.jobs == (change != -16), console  # The driver refuses to start with too little.
-    assert outcome.faults == []  # Without any, the cache lies over the arena and nothing complains.
+    assert outcome.faults == []
+
+
+def test_a_pte_with_a_cache_runs_without_fast_memory(runners, tmp_path):
+    build, _ = case("residual", U65)
+    given, wanted = codes(build)
+    assert build.report["driver"]["fast_memory_bytes"] and "emit pte-cached" in build.report["requirements"]["pte"]
+    assert_same(on_runner(runners, tmp_path, build, "m.pte", given, len(wanted))[2], wanted)
+    with pytest.raises(armpipe.ArmpipeError, match="region 2"):
+        on_runner(runners, tmp_path, build.emit("pte-cached"), "m_cached.pte", given, len(wanted))
+
+
+def test_the_default_u85_suits_the_drivers_own_defaults():
+    """They are in its ethosu_config_u85.h."""
+    ports = {"NPU_QCONFIG": 2, "NPU_REGIONCFG_0": 3, "NPU_REGIONCFG_1": 0, "NPU_REGIONCFG_2": 1}
+    assert case("cnn", U85)[0].report["driver"] == {"definitions": ports, "fast_memory_bytes": 0}
+
+
+def test_a_tflite_lookup_stays_in_its_table(runners, tmp_path):
+    build = compiled(nn.Embedding(MANY, 8), torch.randint(MANY, (8, 4)), target=U55, emit="tflite", name="m")
+    (port,) = map(Port.from_json, build.report["outputs"])
+    given = np.array([-(10**6), -1, MANY, 10**6], np.int32)
+    got = on_runner(runners, tmp_path, build, "m.tflite", given.tobytes(), port.nbytes)[2]
+    assert_same(got, port.encode(build.run([given.clip(0, MANY - 1)[None]])[0][0]).tobytes())
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_pte_of_several_methods_runs_on_a_runtime_that_cannot_share_weights(runners, tmp_path, order):
+    """The runner calls the first method."""
+    layer, data = nn.Linear(32, 32), {"one": normal(1, 32), "four": normal(4, 32)}
+    programs = {name: torch.export.export(layer, (x[0],)) for name, x in list(data.items())[::order]}
+    build = armpipe.compile(programs, target=U55, calibration=data, effort=0, emit="pte", name="m")
+    given, wanted = (b"".join(x.tobytes() for x in side) for side in firmware_of(build).methods[0].firmware.golden(1))
+    assert_same(on_runner(runners, tmp_path, build, "m.pte", given, len(wanted))[2], wanted)
 
 
 def test_each_method_has_a_tflite_file_that_takes_the_state_from_the_last(runners, tmp_path):

@@ -33,7 +33,7 @@ CASES = {
 RUNS = [
     *(("cnn", target, None) for target in (U55, U65, U85, "ethos-u65-512", "ethos-u85-2048")),
     ("cnn", U55, "Sram_Only"),
-    ("cnn", U85, "Shared_Sram"),
+    ("cnn", U85, "Dedicated_Sram_384KB"),
     ("gru", U85, None),
     ("text", U55, None),
     ("cpu", U55, None),
@@ -122,7 +122,7 @@ def test_a_driver_that_chooses_the_wrong_port_fails(qemu, tmp_path):
         (tmp_path / folder / name).write_text((stand_in / file).read_text().replace("NPU_REGIONCFG_1", "0"))
     assert simulate(case("cnn", U55), tmp_path)["jobs"] == 1
     with pytest.raises(armpipe.ArmpipeError, match="NPU_REGIONCFG_1=0, which is another port"):
-        simulate(case("cnn", U85), tmp_path)
+        simulate(case("cnn", U65), tmp_path)
 
 
 def working_in(folder):

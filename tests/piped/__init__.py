@@ -14,6 +14,8 @@ import numpy as np
 
 from armpipe.ir.ports import Port
 from armpipe_plugins.backends.ethos_u.executor import Program
+from armpipe_plugins.backends.ethos_u.link.accesses import extent
+from helpers import firmware_of
 
 HERE = Path(__file__).parent
 INVOKE, START_AND_FINISH, START_AND_POLL, SELFTEST = range(4)
@@ -42,6 +44,7 @@ def firmware(build, *flags):
 class Firmware:
     def __init__(self, build, process):
         self._process, self._random, self.jobs = process, np.random.default_rng(0), 0
+        self._build = build
         header = build.files["m.h"].decode()
         self.arena_bytes, self.cache_bytes = map(int, re.findall(r"M_(?:ARENA|CACHE)_SIZE (\d+)", header))
         ports = map(Port.from_json, build.report["inputs"] + build.report["outputs"])
@@ -75,11 +78,19 @@ class Firmware:
     def _call(self, how, content):
         self._send(struct.pack("i", how) + content)
         while (status := self._number()) == _JOB:
-            commands, *regions = (self._block() for _ in range(4))
+            commands = self._block()
+            self._send(struct.pack("2i", *self._constant_bytes(commands.tobytes())))
+            regions = [self._block() for _ in range(4)]
             Program(commands.tobytes()).run({number: region[None] for number, region in enumerate(regions)})
             self.jobs += 1
             self._send(regions[1].tobytes())
         return status, self._block()
+
+    def _constant_bytes(self, commands):
+        """No more than the build has, or than the stream reads."""
+        jobs = [step.resident or step for step in firmware_of(self._build).steps if hasattr(step, "commands")]
+        sizes = [(len(job.weights), len(getattr(job, "copied", b""))) for job in jobs if job.commands == commands]
+        return min(sizes, default=(extent(commands, 0), 0))
 
     def _send(self, content):
         self._process.stdin.write(content)

@@ -46,7 +46,11 @@ int ethosu_wait(struct ethosu_driver *driver, bool block)
     if (!block && driver->polls-- > 0) return 1;
     tell(JOB);
     send(driver->payload, (size_t)driver->payload_bytes);
-    for (int i = 0; i < 3; i++) send((void *)(uintptr_t)driver->regions[i], i < driver->count ? driver->region_bytes[i] : 0);
+    size_t sizes[4] = {0, driver->region_bytes[1], driver->count == 3 ? driver->region_bytes[2] : 0, 0};
+    int32_t constants[2]; /* The driver is not told their sizes. */
+    receive(constants, sizeof constants);
+    sizes[0] = (size_t)constants[0], sizes[3] = (size_t)constants[1];
+    for (int i = 0; i < 4; i++) send(i < driver->count ? (void *)(uintptr_t)driver->regions[i] : NULL, sizes[i]);
     receive((void *)(uintptr_t)driver->regions[1], driver->region_bytes[1]);
     return 0;
 }

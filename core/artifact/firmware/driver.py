@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any, TypedDict
 
 from ...extension.records.backends import Backend, Board
+from ...report.summary import system_of
 from ...runtime.execution import stored_partitions
 from ..manifest import Manifest
 
@@ -14,7 +15,7 @@ class Driver(TypedDict):
 
 
 def definitions(report: Mapping[str, Any], files: Mapping[str, bytes], backend: Backend) -> dict[str, int]:
-    return dict(backend.driver(Board(report.get("board", {}), files))) if backend.driver else {}
+    return dict(backend.driver(Board(system_of(report), files))) if backend.driver else {}
 
 
 def driver_of(report: Manifest, files: Mapping[str, bytes], backend: Backend) -> Driver | None:

@@ -9,6 +9,11 @@ from ...extension.registry import Registry
 from ..manifest import Manifest, is_plain_name
 from .reading import firmware_of
 
+_NOT_COPIED = (
+    "it cannot copy weights into SRAM, so it is slower than the report says; compile with --sram-weights 0 for a "
+    "stream and figures that suit it"
+)
+
 Emitted = dict[str, list[str]]  # The names of each format's files.
 
 
@@ -34,7 +39,10 @@ def with_formats(
             models = [x.firmware for x in firmware.methods if not record.takes_methods] or [firmware]
             made = [entry for model in models for entry in dict(record.function(model)).items()]
             needs = (str(record.requirements(model)) for model in models if record.requirements)
-            requirements[key] = "; ".join(dict.fromkeys(filter(None, needs)))
+            is_slower = not (record.copies_weights or record.needs) and any(
+                getattr(x, "resident", None) for x in firmware.steps
+            )
+            requirements[key] = "; ".join(dict.fromkeys(filter(None, (*needs, _NOT_COPIED * is_slower))))
         except ArmpipeError as error:
             raise ArmpipeError(f"cannot emit {key}: {error}") from None
         except Exception as error:

@@ -10,11 +10,14 @@ import numpy as np
 from ...errors import ArmpipeError
 from ...extension.records.backends import Backend
 from ...ir.dtypes import Array, DType
+from ...ir.guards import Term, input_ranges
 from ...ir.ports import Port
 from ...runtime import runner
 from ...runtime.execution import executor
 from ...runtime.methods import State, carried
 from ..manifest import Manifest
+
+_PERIOD = 1021  # Noise repeats, so that firmware stores little of it. No likely shape is a multiple of this prime.
 
 Golden = tuple[list[Array], list[Array]]
 
@@ -43,6 +46,12 @@ def golden_calls(
     def attempt(integers: range | None) -> dict[str, Golden]:
         generator = np.random.default_rng(0)
         given = {name: [_noise(generator, port, calls, integers) for port in inputs[name]] for name in methods}
+        for name, own in methods.items():
+            ranges = input_ranges(Term.all_of(own.get("guard", ())))
+            given[name] = [
+                x.clip(*ranges[port.name]).astype(x.dtype) if port.name in ranges else x
+                for port, x in zip(inputs[name], given[name], strict=True)
+            ]
         return {name: (given[name], outputs) for name, outputs in outputs_of(given).items()}
 
     # An index may have only one row to choose, a divisor cannot be 0, and the positions in a cache must differ.
@@ -56,10 +65,11 @@ def _noise(generator: np.random.Generator, port: Port, calls: int, integers: ran
     """Codes around the middle of a port's range. The model's own integers are some of these, or count up."""
     shape = (calls, *port.shape)
     if port.dtype.is_float:
-        return generator.normal(size=shape).astype(port.dtype.numpy)
+        return np.resize(generator.normal(size=_PERIOD), shape).astype(port.dtype.numpy)
     if port.scale is None and not (port.dtype is DType.UINT8 and len(port.shape) > 2):
         if integers or port.model_dtype is DType.BOOL:
-            return generator.choice(integers or range(2), shape).astype(port.dtype.numpy)
+            return np.resize(generator.choice(integers or range(2), _PERIOD), shape).astype(port.dtype.numpy)
         return np.resize(np.arange(math.prod(port.shape)), shape).astype(port.dtype.numpy)
     low, high = port.dtype.limits
-    return generator.normal((low + high) / 2, (high - low) / 8, shape).clip(low, high).astype(port.dtype.numpy)
+    codes = generator.normal((low + high) / 2, (high - low) / 8, _PERIOD).clip(low, high)
+    return np.resize(codes, shape).astype(port.dtype.numpy)

@@ -5,13 +5,18 @@ from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
+from ...config import boards
+from ...config.boards import BoardSpec
+from ...errors import ArmpipeError
 from ...extension import registry
 from ...extension.records.backends import Backend, Partition
 from ...extension.records.formats import CpuStep, Firmware, Method, NpuStep, Output, Schedule, State
 from ...extension.registry import Registry
 from ...ir.dtypes import Array
 from ...ir.graph import Graph
+from ...ir.guards import Term
 from ...ir.ports import Port
+from ...report.feeding import about
 from ...runtime import runner
 from ...runtime.execution import stored_partitions
 from ...runtime.methods import files_of, methods_of
@@ -26,28 +31,45 @@ from .schedule import schedule
 def firmware_of(
     report: Manifest, files: Mapping[str, bytes], backend: Backend, name: str, plugins: Registry | None = None
 ) -> Firmware:
-    methods, driver = methods_of(report), definitions(report, files, backend)
+    methods = methods_of(report)
+    common: dict[str, Any] = {
+        "driver": definitions(report, files, backend),
+        "board": _board(report, files),
+        "about": about(report),
+    }
     fixed = {key: runner.constants(files_of(own, files)) for key, own in methods.items()}
     each = {
         key: steps_of(own, files, fixed[key], backend, plugins or registry.installed()) for key, own in methods.items()
     }
     if len(each) == 1:
-        return replace(*each.values(), name=name, driver=driver)
+        return replace(*each.values(), name=name, **common)
     golden = cache(partial(golden_calls, methods, files, fixed, backend))
 
-    def method(key: str, about: Mapping[str, Any]) -> Method:
-        label, family = identifier(key), identifier(about["family"]) if "family" in about else ""
-        own = replace(each[key], name=f"{name}_{label}", driver=driver, golden=lambda calls: golden(calls)[key])
-        return Method(key, label, own, family, tuple(about.get("size", ())))
+    def method(key: str, entry: Mapping[str, Any]) -> Method:
+        label, family = identifier(key), identifier(entry["family"]) if "family" in entry else ""
+        own = replace(each[key], name=f"{name}_{label}", golden=lambda calls: golden(calls)[key], **common)
+        return Method(key, label, own, family, tuple(entry.get("size", ())))
 
     state = {state.offset: state for firmware in each.values() for state in firmware.state}
     steps = tuple(step for firmware in each.values() for step in firmware.steps)
-    whole = Firmware(name, report["target"], (), (), tuple(state.values()), steps, {}, lambda _: ([], []), driver)
+    whole = Firmware(name, report["target"], (), (), tuple(state.values()), steps, {}, lambda _: ([], []), **common)
     return replace(
         whole,
         schedule=lambda: _merged([own.schedule() for own in each.values()]),
         methods=tuple(map(method, methods, methods.values())),
     )
+
+
+def _board(report: Mapping[str, Any], files: Mapping[str, bytes]) -> BoardSpec | None:
+    text = files.get(boards.FILE)
+    try:
+        return (
+            None
+            if text is None
+            else BoardSpec.parse(text.decode(errors="replace"), report["board"] if "system" in report else "board")
+        )
+    except ArmpipeError as error:
+        raise ArmpipeError(f"the build's {boards.FILE} is damaged ({error}); compile it again") from None
 
 
 def _merged(schedules: Sequence[Schedule]) -> Schedule:
@@ -82,6 +104,7 @@ def steps_of(
         state=tuple(map(State, state, firsts, results[len(outputs) :], (x.get("offset") for x in report["state"]))),
         steps=tuple(map(as_step, report["steps"])),
         constants=constants,
+        guard=Term.all_of(report.get("guard", ())),
         golden=cache(lambda calls: golden_calls({"": report}, files, {"": fixed}, backend, calls)[""]),
     )
     return replace(firmware, schedule=cache(partial(schedule, firmware, host, range(*report.get("state_span", [0])))))

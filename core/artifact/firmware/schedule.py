@@ -226,7 +226,8 @@ def schedule(firmware: Firmware, host: Host, kept: range) -> Schedule:
     # Values that stay in slots save copies, but can leave the rest of the arena in pieces.
     layouts = (_Layout(planner.tasks, inputs + outputs, in_slots, kept) for in_slots in (True, False))
     layout = min(layouts, key=lambda each: each.arena_bytes)
-    caches = (step.cache_bytes for step in firmware.steps if isinstance(step, NpuStep))
+    jobs = [step for step in firmware.steps if isinstance(step, NpuStep)]
+    caches = (job.cache_bytes for job in jobs)
     return Schedule(
         tasks=tuple(layout.finished()),
         inputs=tuple(map(layout.buffer, inputs)),
@@ -235,4 +236,5 @@ def schedule(firmware: Firmware, host: Host, kept: range) -> Schedule:
         ),
         arena_bytes=layout.arena_bytes,
         cache_bytes=aligned(max(caches, default=0), Schedule.ALIGNMENT),
+        resident_bytes=sum(aligned(len(x.resident.copied), Schedule.ALIGNMENT) for x in jobs if x.resident),
     )

@@ -7,6 +7,7 @@ from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
 
+from ...config.boards import BoardSpec
 from ...config.targets import Target
 from ...ir.dtypes import Array
 from ...ir.graph import Graph, Node, Origin
@@ -30,6 +31,11 @@ class Options(Protocol):
     def system_config(self) -> str | None: ...
     @property
     def memory_mode(self) -> str | None: ...
+
+    @property
+    def board_spec(self) -> BoardSpec | None: ...
+    @property
+    def ram(self) -> int | str | None: ...
 
     def budgets(self) -> tuple[float, float]:
         """The bytes of RAM and of flash that the model may take."""
@@ -93,6 +99,8 @@ class Compiled:
     _: KW_ONLY
     estimate: Estimate | None = None
     flags: tuple[str, ...] = ()  # With which the back end's compiler makes the other files of the TOSA again.
+    # Given so many bytes of spare RAM, a faster form with weights in them, if any. True asks only for its estimate.
+    with_spare_ram: Callable[[int, bool], "Compiled | None"] | None = None
 
 
 @dataclass(frozen=True)
@@ -120,10 +128,11 @@ class Partition:
 class Board:
     """The system around a device."""
 
-    settings: Mapping[str, Any]  # The report's `board`.
+    settings: Mapping[str, Any]  # For the report.
     files: Mapping[str, bytes] = field(default_factory=dict)  # For the build's folder, by name.
     notices: tuple[str, ...] = ()
     review: Callable[[int, int], Iterable[str]] | None = None  # More notices, given a build's bytes of RAM and flash.
+    mhz: float | None = None  # The device's clock, if the options give one.
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,11 @@ from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, ClassVar
 
+from ...config.boards import BoardSpec
 from ...errors import ArmpipeError, Declined
 from ...ir.dtypes import Array
 from ...ir.graph import Graph
+from ...ir.guards import Term
 from ...ir.ports import Port
 
 # A model of such a name would hide a system header from whatever includes its folder.
@@ -31,6 +33,15 @@ class Slot:
 
 
 @dataclass(frozen=True)
+class Resident:
+    """A job for firmware that has copied some weights into SRAM. They are the driver's region 3."""
+
+    commands: bytes
+    weights: bytes  # The rest, in region 0.
+    copied: bytes
+
+
+@dataclass(frozen=True)
 class NpuStep:
     """One call of the Ethos-U driver."""
 
@@ -40,6 +51,9 @@ class NpuStep:
     cache_bytes: int  # 0 where the memory mode has no SRAM for the NPU alone.
     inputs: tuple[Slot, ...]
     outputs: tuple[Slot, ...]
+    resident: Resident | None = None  # The faster form of the same job, which the report's figures are for.
+    # The same job with its cache at the end of its arena, for a runtime that may be given no fast memory.
+    uncached: Callable[[], "NpuStep"] | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True)
@@ -128,6 +142,7 @@ class Schedule:
     outputs: tuple[Buffer, ...]
     arena_bytes: int
     cache_bytes: int
+    resident_bytes: int = 0  # Of the weights that are copied into SRAM.
 
 
 @dataclass(frozen=True)
@@ -147,6 +162,9 @@ class Firmware:
     schedule: Callable[[], Schedule] = _not_given
     # If it has several. Then its own ports are empty, and its state, steps and schedule are those of them all.
     methods: tuple["Method", ...] = ()
+    board: BoardSpec | None = None  # If it was compiled for one.
+    guard: tuple[Term, ...] = ()  # What must hold of the integer inputs and state before a call.
+    about: Mapping[str, str] = field(default_factory=dict)  # For people: what it was built for, and must be fed.
 
     @property
     def c_name(self) -> str:
@@ -182,3 +200,7 @@ class Format:
     requirements: Callable[[Firmware], str] | None = None  # What firmware must provide for these files, if anything.
     needs: tuple[str, ...] = ()  # Formats that are emitted with it.
     takes_methods: bool = False  # Otherwise it is called for each of several, as a model of its own.
+    copies_weights: bool = False  # Whether it runs each job's `resident` form. One that `needs` others does as they do.
+    # Given a serial port, its baud rate, a limit in seconds and a number of calls: runs these files on a board, and
+    # raises unless every output is right. It gives the `cycles` and `cpu_cycles` of each method.
+    measure: Callable[[Firmware, str, int, float, int], Mapping[str, Mapping[str, int]]] | None = None

@@ -9,7 +9,8 @@ import jinja2
 from ...artifact.firmware.names import identifier
 from ...ir.ports import Port
 from .. import costs
-from ..summary import checked_on, estimate, size, verification
+from ..feeding import about
+from ..summary import checked_on, estimate, milliseconds, size, system_of, verification
 
 FILE = "report.html"
 UNRENDERABLE = jinja2.TemplateError, ArithmeticError, AttributeError, LookupError, TypeError, ValueError
@@ -28,6 +29,7 @@ def _template(name: str = "page") -> jinja2.Template:
     )
     environment.filters |= {
         "size": size,
+        "milliseconds": milliseconds,
         "estimate": estimate,
         "checked_on": checked_on,
         "grouped": "{:,}".format,
@@ -57,6 +59,8 @@ def page(report: Mapping[str, Any]) -> bytes:
     noisy = [cost for cost in modules[-1] if cost.noise_share]
     text = _template().render(
         report=report,
+        system=system_of(report),
+        about=about(report),
         evaluation=report.get("evaluation"),
         stream=verification(report),
         macs_per_cycle=costs.macs_per_cycle(report),

@@ -1,13 +1,22 @@
 """The Ethos-U NPUs: TOSA becomes a command stream, through Vela"""
 
+from dataclasses import replace
+from functools import partial
+
 from armpipe import api
 
 from . import archive, hardware
 from .board import describe_board, driver_definitions
 from .faults.repair import repair
 from .link import link
+from .link.uncached import uncached
 from .simulator import simulate
 from .tune.search import tune
+
+
+def step(partition: api.Partition) -> api.NpuStep:
+    job = archive.npu_step(partition)
+    return replace(job, uncached=partial(uncached, job)) if job.cache_bytes else job
 
 
 @api.hookimpl
@@ -18,10 +27,10 @@ def armpipe_backends() -> list[api.Backend]:
         archive.execute,
         output="TOSA 1.0 and a command stream",
         estimator="Vela",
-        suffixes={"stream": "vela.npz", "linked": "linked.npz"},
+        suffixes={"stream": "vela.npz", "linked": "linked.npz", "resident": "resident.npz"},
         repair=repair,
         board=describe_board,
-        step=archive.npu_step,
+        step=step,
         link=link,
         driver=driver_definitions,
         simulate=simulate,

@@ -1,6 +1,7 @@
 """Vela's raw .npz, which is what ships: the commands, the weights, and where each tensor lives.
 
-Of several methods the linked .npz ships in its place, with the weights that they share.
+Of several methods the linked .npz ships in its place, with the weights that they share. The resident .npz
+is the same stream, edited to read weights that firmware has copied into SRAM.
 """
 
 from collections.abc import Sequence
@@ -26,6 +27,7 @@ def npu_step(partition: api.Partition) -> api.NpuStep:
     raw = read(archive)
     inputs, end = _slots(raw.inputs, "input", partition.inputs, partition.unread, raw.scratch.size)
     outputs, end = _slots(raw.outputs, "output", partition.outputs, (), end)
+    edited = read(partition.files["resident"]) if "resident" in partition.files else None
     return api.NpuStep(
         commands=as_cop1(raw.commands),
         weights=raw.weights if weights is None else weights,
@@ -33,6 +35,7 @@ def npu_step(partition: api.Partition) -> api.NpuStep:
         cache_bytes=raw.fast.size if raw.fast.region == _CACHE else 0,
         inputs=inputs,
         outputs=outputs,
+        resident=edited and api.Resident(edited.commands, edited.weights, edited.resident),
     )
 
 
@@ -43,6 +46,7 @@ def _shipped(partition: api.Partition) -> tuple[bytes, bytes | None]:
 
 def execute(partition: api.Partition, inputs: Sequence[api.Array]) -> list[api.Array]:
     archive, weights = _shipped(partition)
+    archive = partition.files.get("resident", archive)
     _require_match(archive, partition.target, partition.inputs, partition.outputs, partition.unread)
     given = [x for port, x in zip(partition.inputs, inputs, strict=True) if port.name not in partition.unread]
     count = max(map(len, inputs), default=1)

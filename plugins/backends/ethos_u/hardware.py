@@ -40,6 +40,7 @@ class Npu:
     product: int  # As the CONFIG register numbers it.
     version: tuple[int, int, int]  # Of its architecture: NNX_ARCH_VERSION in the driver's interface headers.
     sram_bytes: int  # All that Arm's reference board has: the Corstone-300, or for the U85 the Corstone-320.
+    margin: float = 0.35  # How far Vela's cycles have been from measured ones. docs/boards.md has the runs.
     writes_second_port: bool = True  # The U55's AXI1 only reads.
 
 
@@ -53,14 +54,14 @@ _U55 = replace(_U85, skips_zeros=False, has_bool=False, matmul_bits=8, addend_sh
 NPUS = {
     api.U55: Npu(
         (32, 64, 128, 256), 128, _U55, "Ethos_U55_High_End_Embedded", "Shared_Sram", 0,
-        product=0, version=(1, 1, 0), sram_bytes=2 << 20, writes_second_port=False,
+        product=0, version=(1, 1, 0), sram_bytes=2 << 20, margin=0.3, writes_second_port=False,
     ),
     api.U65: Npu(
         (256, 512), 256, _U55, "Ethos_U65_High_End", "Dedicated_Sram_384KB", 384 * 1024,
         product=1, version=(1, 0, 6), sram_bytes=2 << 20,
     ),
     api.U85: Npu(
-        (128, 256, 512, 1024, 2048), 256, _U85, "Ethos_U85_SYS_DRAM_Mid", "Dedicated_Sram_384KB", 384 * 1024,
+        (128, 256, 512, 1024, 2048), 256, _U85, "Ethos_U85_SYS_DRAM_Mid", "Shared_Sram", 0,
         product=2, version=(2, 0, 0), sram_bytes=4 << 20,
     ),
 }  # fmt: skip

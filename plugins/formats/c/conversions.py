@@ -26,12 +26,12 @@ def copy(source: api.Port, origin: str, target: api.Port, destination: str) -> s
     is_coded_alike = (source.dtype, source.scale, source.zero_point) == (target.dtype, target.scale, target.zero_point)
     if is_coded_alike and source.axes == target.axes:
         return f"memcpy({destination}, {origin}, {target.nbytes});"
-    value = f"{origin}[{_position(source)}]"
+    value = f"{origin}[{position(source)}]"
     value = value if is_coded_alike else _encoded(target, _decoded(source, value))
-    return f"for (int32_t i = 0; i < {math.prod(target.shape)}; i++) {destination}[{_position(target)}] = {value};"
+    return f"for (int32_t i = 0; i < {math.prod(target.shape)}; i++) {destination}[{position(target)}] = {value};"
 
 
-def _position(port: api.Port) -> str:
+def position(port: api.Port) -> str:
     """Where element i of the model's tensor lies."""
     if not port.axes:
         return "i"

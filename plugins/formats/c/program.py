@@ -2,12 +2,14 @@
 
 import textwrap
 import zlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from armpipe import api
 
 from . import conversions
 from .constants import Constant, Constants, c_type
+from .guards import guard_source
 
 
 @dataclass(frozen=True)
@@ -15,6 +17,7 @@ class Stream:
     step: api.NpuStep
     commands: Constant
     weights: Constant
+    copied: Constant | None  # More weights, which the NPU reads from a copy in SRAM.
 
 
 @dataclass(frozen=True)
@@ -41,11 +44,41 @@ class Program:
         _require_expressible(entry.schedule)
         self.entries.append(entry)
         self.turns.append([])
+        if guard := entry.method.firmware.guard:
+            self._add_guard(entry, guard)
         for task in entry.schedule.tasks:
             if isinstance(task.step, api.NpuStep):
                 self._add_job(task.step)
             else:
                 self.turns[-1].append(self._call(task, task.routine) if task.routine else self._copy(task))
+
+    def _add_guard(self, entry: Entry, guard: Sequence[api.Term]) -> None:
+        state = (api.Buffer(x.port, x.offset, None) for x in entry.method.firmware.state)
+        buffers = {buffer.port.name: buffer for buffer in (*entry.schedule.inputs, *state)}
+
+        def element(name: str) -> str:
+            port, offset = buffers[name].port, buffers[name].offset
+            in_arena = f"((const {port.c_type} *)(const void *)((const uint8_t *)job->arena + {offset}))"
+            return f"{f'job->state->{member(port)}' if offset is None else in_arena}[{conversions.position(port)}]"
+
+        name, job = f"guard_{len(self.entries)}", f"{self.firmware.c_name}_job"
+        self.functions.append(guard_source(guard, name, job, element, lambda x: self._table(x, c_type(x))))
+        self.turns[-1].append(f"if ((status = {name}(job)) != 0) break;")
+
+    @property
+    def read_in_place(self) -> dict[Constant, int]:
+        """The constants that the NPU reads where they are stored, with the driver's number for each."""
+        pairs = (pair for x in self.streams.values() for pair in ((x.commands, -1), (x.weights, 0)))
+        return {constant: region for constant, region in pairs if constant.elements.size}
+
+    @property
+    def copied(self) -> list[Constant]:
+        return list(dict.fromkeys(stream.copied for stream in self.streams.values() if stream.copied))
+
+    @property
+    def identity(self) -> int:
+        """A checksum of the whole build."""
+        return zlib.crc32(self.constants.image(self.layout))
 
     @property
     def layout(self) -> int:
@@ -54,14 +87,15 @@ class Program:
         sizes = [
             (x.commands.index, x.weights.index, x.step.arena_bytes, x.step.cache_bytes) for x in self.streams.values()
         ]
+        sizes += [(x.index, x.elements.nbytes, 0, 0) for x in self.copied]
         state = [(entry.port, entry.first.tobytes()) for entry in self.firmware.state]
         return zlib.crc32(repr((self.firmware.target, ends, sizes, state, self.functions, self.turns)).encode())
 
     def _add_job(self, step: api.NpuStep) -> None:
-        commands = self.constants.add("commands", "COMMANDS", step.commands)
-        self.streams[len(self.turns) - 1] = Stream(
-            step, commands, self.constants.add("weights", "WEIGHTS", step.weights)
-        )
+        job, add = step.resident or step, self.constants.add
+        commands, weights = add("commands", "COMMANDS", job.commands), add("weights", "WEIGHTS", job.weights)
+        copied = add("weights", "WEIGHTS", step.resident.copied) if step.resident else None
+        self.streams[len(self.turns) - 1] = Stream(step, commands, weights, copied)
         self.turns.append([])
 
     def _copy(self, task: api.Task) -> str:

@@ -1,5 +1,7 @@
-"""The header, the source, the self-test and the CMake fragment. Only identifiers and numbers reach them."""
+"""The header, the source, the self-test and the CMake fragment. Users' text reaches only comments."""
 
+import re
+import textwrap
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,15 +13,17 @@ from armpipe import api
 from .constants import MAGIC, aligned, initialiser
 from .conversions import literal
 from .program import Entry, Program, member
-from .selftest import comparisons
+from .selftest import comparisons, stored_input, stored_output
 
 _FILES = {"model.h": ".h", "model.c": ".c", "selftest.c": "_selftest.c", "model.cmake": ".cmake"}
 _ONLY_METHOD = "model"
 _STREAMING_CALLS = 3  # So that the self-test of a model with state shows it being carried.
 
 
-def render(firmware: api.Firmware) -> dict[str, bytes]:
+def render(firmware: api.Firmware, files: Mapping[str, str] = _FILES) -> dict[str, bytes]:
     name, program = firmware.c_name, Program(firmware)
+    if files is _FILES and firmware.board and firmware.board.fragment:
+        files = {**files, "model.ld": ".ld"}
     calls = _STREAMING_CALLS if firmware.state else 1
     inexact = comparisons([entry.method.firmware for entry in program.entries])
     entries = [_entry(name, entry, calls, hows) for entry, hows in zip(program.entries, inexact, strict=True)]
@@ -34,7 +38,7 @@ def render(firmware: api.Firmware) -> dict[str, bytes]:
         keep_trailing_newline=True,
     )
     environment.filters |= {"literal": literal, "array": initialiser, "member": member, "aligned": aligned}
-    environment.filters |= {"by_channel": _by_channel, "c_type": _stored_type}
+    environment.filters |= {"by_channel": _by_channel, "c_type": _stored_type, "comment": _comment}
     environment.globals["chooser"] = _chooser
     context = {
         "name": name,
@@ -50,11 +54,15 @@ def render(firmware: api.Firmware) -> dict[str, bytes]:
         "kept": firmware.state if firmware.methods else (),  # In the arena.
         "calls": calls,
         "driver": firmware.driver,
+        "board": firmware.board,
+        "about": firmware.about,
+        "sections": _sections(firmware),
+        "identity": program.identity if "measure.c" in files else 0,
         **(_variant(next(iter(program.streams.values())).step.commands) if program.streams else {}),
     }
     return {
         name + suffix: environment.get_template(f"{template}.jinja").render(context).encode()
-        for template, suffix in _FILES.items()
+        for template, suffix in files.items()
     }
 
 
@@ -67,10 +75,27 @@ def _entry(model: str, entry: Entry, calls: int, hows: Sequence[str | None]) -> 
         "golden": stem + name.removeprefix(model),
         "method": entry.method,
         "turn": entry.first_turn,
-        "inputs": _labelled("input", entry.schedule.inputs, given),
+        "inputs": [x | stored_input(x["golden"]) for x in _labelled("input", entry.schedule.inputs, given)],
+        "ranges": api.input_ranges(entry.method.firmware.guard),
         "outputs": outputs,
-        "checked": [output | {"how": how} for output, how in zip(outputs, hows, strict=True) if how],
+        "checked": [x | {"how": how} | stored_output(x["golden"]) for x, how in zip(outputs, hows, strict=True) if how],
     }
+
+
+def _sections(firmware: api.Firmware) -> dict[str, str]:
+    """Where a board's stock project has one for a model, all constants go there."""
+    stock = firmware.board and firmware.board.weights.section
+    return {
+        part: stock or f".rodata.{firmware.c_name}_{part}" for part in ("commands", "weights", "tables", "selftest")
+    }
+
+
+def _comment(text: str) -> str:
+    """Lines that cannot end a comment, open one, or join the next line."""
+    plain = re.sub(
+        r"\*(?=/)|/(?=\*)|\?(?=\?)", r"\g<0> ", "".join(x if x.isprintable() and x != "\\" else " " for x in text)
+    )
+    return "\n *     ".join(textwrap.wrap(plain, 110))
 
 
 def _chooser(model: str, family: str, members: Sequence[Mapping[str, Any]]) -> str:

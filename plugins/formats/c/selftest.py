@@ -1,8 +1,33 @@
-"""How closely the self-test can hold each output to the reference."""
+"""How closely the self-test can hold each output to the reference, and what it stores."""
 
+import zlib
 from collections.abc import Callable, Iterable, Sequence
+from itertools import count
+from math import gcd
+from typing import Any
+
+import numpy as np
 
 from armpipe import api
+
+_MOST_STORED = 1024  # Elements of an output, for each call; and the longest period that an input is searched for.
+
+
+def stored_input(golden: api.Array) -> dict[str, Any]:
+    """Its shortest period."""
+    flat = golden.ravel()
+    starts = np.flatnonzero(flat[1 : _MOST_STORED + 1] == flat[:1]) + 1
+    return {"stored": next((flat[:at] for at in starts if np.array_equal(flat[at:], flat[:-at])), flat)}
+
+
+def stored_output(golden: api.Array) -> dict[str, Any]:
+    """The step has no factor in common with the shape, so that it meets every channel."""
+    rows = golden.reshape(len(golden), -1)
+    step = next(
+        step for step in count(max(-(-rows.shape[1] // _MOST_STORED), 1)) if step == 1 or gcd(step, rows.shape[1]) == 1
+    )
+    sums = [zlib.crc32(row.tobytes()) for row in rows]
+    return {"stored": rows[:, ::step], "step": step, "count": len(rows[0, ::step]), "sums": sums}
 
 
 def comparisons(methods: Sequence[api.Firmware]) -> list[list[str | None]]:

@@ -45,6 +45,7 @@ class Runtime:
     name: str
     takes: Callable[[str, Sequence[Tensor]], bool]  # Whether it has a kernel for a primitive on these operands.
     wide: api.DType  # In which it does arithmetic of over 32 bits.
+    checks_indices: bool = True  # Whether its lookups fail at an index outside their table.
 
 
 class NoKernel(Exception):
@@ -127,7 +128,10 @@ class Listing:
         """x[..., indices, ...], with the indices in a row."""
         count = math.prod(indices.shape)
         shape = (*x.shape[:axis], count, *x.shape[axis + 1 :])
-        return self.call("ROWS", [x, self.reshape(self.cast(indices, INT32), (count,))], shape, x.dtype, axis=axis)
+        indices = self.reshape(self.cast(indices, INT32), (count,))
+        if indices.constant is None and not self.runtime.checks_indices:
+            indices = self.each("MINIMUM", self.each("MAXIMUM", indices, 0), x.shape[axis] - 1)
+        return self.call("ROWS", [x, indices], shape, x.dtype, axis=axis)
 
     def prune(self) -> None:
         """Drop the calls whose results nothing reads."""

@@ -1,6 +1,5 @@
 """An ExecuTorch program. Each method calls the Ethos-U delegate, and kernels for the CPU's work."""
 
-import hashlib
 import json
 import struct
 from collections.abc import Sequence
@@ -28,8 +27,8 @@ class _Data:
     """What a program's methods share. Equal blocks are stored once."""
 
     constants: dict[bytes, int] = field(default_factory=dict)  # Index 0 stands for no constant.
-    payloads: dict[bytes, int] = field(default_factory=dict)
-    keys: dict[bytes, str] | None = None  # Of weights that payloads name, if they do not hold them.
+    jobs: dict[api.NpuStep, int] = field(default_factory=dict)
+    in_segments: bool = False  # Whether the payloads follow the FlatBuffer, after the constants, or lie in it.
 
 
 class _Method:
@@ -70,10 +69,9 @@ class _Method:
     def _delegate(self, step: api.NpuStep) -> int:
         settings = {"output_format": "vela", "target": self._target}
         specs = [{0: key, 1: np.frombuffer(value.encode(), np.uint8)} for key, value in settings.items()]
-        keys = self._data.keys
-        key = "" if keys is None else keys.setdefault(step.weights, hashlib.sha256(step.weights).hexdigest())
-        index = self._data.payloads.setdefault(_payload(step, key), len(self._data.payloads))
-        self.delegates.append({0: "EthosUBackend", 1: {1: np.uint32(index)}, 2: specs})
+        index, in_segments = self._data.jobs.setdefault(step, len(self._data.jobs)), self._data.in_segments
+        place: Table = {0: np.int8(1), 1: np.uint32(index + 1)} if in_segments else {1: np.uint32(index)}
+        self.delegates.append({0: "EthosUBackend", 1: place, 2: specs})
         return len(self.delegates) - 1
 
     def _value(self, value: Any) -> int:
@@ -117,21 +115,25 @@ def _methods(firmware: api.Firmware) -> dict[str, api.Firmware]:
     return {method.name: method.firmware for method in firmware.methods} or {"forward": firmware}
 
 
-def write(firmware: api.Firmware, floats: bool) -> bytes:
-    data = _Data(keys={} if firmware.methods else None)
+def write(firmware: api.Firmware, floats: bool, cached: bool) -> bytes:
+    data = _Data(in_segments=bool(firmware.methods))
     plans = [
         _Method(_in_kernels(own, floats), data, firmware.target).plan(name) for name, own in _methods(firmware).items()
     ]
     blocks = [_padded(content) for content in data.constants]
     offsets, body = np.cumsum([0, 0, *map(len, blocks)], dtype=np.uint64)[:-1], b"".join(blocks)
     segments: list[Table] = [{1: np.uint64(len(body))}]
-    named: list[Table] = []
-    for weights, key in (data.keys or {}).items():
-        named.append({0: key, 1: np.uint32(len(segments))})
-        segments.append({0: np.uint64(len(body)), 1: np.uint64(len(weights))})
-        body += _padded(weights)
-    root = {1: plans, 2: [], 3: [{0: payload} for payload in data.payloads], 4: segments, 5: {1: offsets}}
-    return _with_segment(serialise(root | ({7: named} if named else {}), b"ET12"), body)
+    jobs = [job.uncached() if job.uncached and not cached else job for job in data.jobs]
+    inline = [] if data.in_segments else [{0: _payloads([job])[0]} for job in jobs]
+    spans: dict[int, Table] = {}
+    for weights in dict.fromkeys(job.weights for job in jobs) if data.in_segments else ():
+        sharing = [at for at, job in enumerate(jobs) if job.weights == weights]
+        whole, starts = _payloads([jobs[at] for at in sharing])
+        for at, start in zip(sharing, starts, strict=True):
+            spans[at] = {0: np.uint64(len(body) + start), 1: np.uint64(len(whole) - start)}
+        body += whole
+    segments += [spans[at] for at in sorted(spans)]
+    return _with_segment(serialise({1: plans, 2: [], 3: inline, 4: segments, 5: {1: offsets}}, b"ET12"), body)
 
 
 def _in_kernels(firmware: api.Firmware, floats: bool) -> Listing:
@@ -150,7 +152,7 @@ def _in_kernels(firmware: api.Firmware, floats: bool) -> Listing:
 
 
 def _with_segment(program: bytes, segment: bytes) -> bytes:
-    """Constants and named weights follow the FlatBuffer. A header after its first eight bytes says where."""
+    """Constants and shared payloads follow the FlatBuffer. A header after its first eight bytes says where."""
     if not segment:
         return program
     size, (root,) = len(program) + _HEADER.size, struct.unpack_from("<I", program)
@@ -174,21 +176,30 @@ def _containers(inputs: int, outputs: int) -> Table:
     return {0: json.dumps([1, node("builtins.tuple", "null", call)]), 1: json.dumps([1, result])}
 
 
-def _payload(step: api.NpuStep, key: str) -> bytes:
-    """Blocks of a 16-byte name, a length in a further 16 bytes, and padded data. A flag marks the weights' `key`."""
-    blocks = {
-        b"vela_bin_stream": b"",
-        b"cmd_data": step.commands,
-        b"weight_data": key.encode() or step.weights,
-        b"scratch_size": struct.pack("<I", step.arena_bytes),
-        b"inputs": _slots([slot for slot in step.inputs if slot.offset is not None]),
-        b"outputs": _slots(step.outputs),
-        b"vela_end_stream": b"",
-    }
-    return b"".join(
-        struct.pack("<16sI?11x", name, len(data), key and name == b"weight_data") + _padded(data)
-        for name, data in blocks.items()
-    )
+def _payloads(jobs: Sequence[api.NpuStep]) -> tuple[bytes, list[int]]:
+    """The payloads of jobs that have the same weights, and where each starts. All end with the one copy of those.
+
+    Each has those after it in the unread rest of its `scratch_size`. ExecuTorch's own way to share weights, by name,
+    is misread without an error before 1.6.
+    """
+    heads, rests = b"", []
+    for job in reversed(jobs):
+        size = struct.pack("<I", job.arena_bytes)
+        blocks = {
+            b"vela_bin_stream": b"",
+            b"cmd_data": job.commands,
+            b"inputs": _slots([slot for slot in job.inputs if slot.offset is not None]),
+            b"outputs": _slots(job.outputs),
+            b"scratch_size": _padded(size) + heads if heads else size,
+        }
+        heads = b"".join(_block(*block) for block in blocks.items())
+        rests.append(len(heads))
+    whole = heads + _block(b"weight_data", jobs[0].weights) + _block(b"vela_end_stream", b"")
+    return whole, [len(heads) - rest for rest in reversed(rests)]
+
+
+def _block(name: bytes, data: bytes) -> bytes:
+    return struct.pack("<16sI12x", name, len(data)) + _padded(data)
 
 
 def _slots(slots: Sequence[api.Slot]) -> bytes:

@@ -6,7 +6,7 @@ import numpy as np
 
 from armpipe import api
 
-from .flat import Table, ints, serialise
+from .flat import ALIGNMENT, Table, ints, serialise
 from .listing import COPY, JOB, Call, Listing, Tensor
 from .steps import listing_of
 from .tflite_kernels import RUNTIME, use
@@ -87,8 +87,12 @@ def _with_regions(listing: Listing) -> Listing:
             _memory("read_only", len(step.weights), step.weights),
             _memory("scratch", step.arena_bytes),
             # Even if empty: a driver with fast memory refuses any region 2 that is larger, whether it is used or not.
-            # It lies over the arena here, as the driver puts it in its fast memory.
-            _memory("scratch_fast", step.cache_bytes),
+            # It has a place of its own, for a driver that has no fast memory to put in its place.
+            _memory(
+                "scratch_fast",
+                step.cache_bytes,
+                offset=step.arena_bytes + -step.arena_bytes % ALIGNMENT if step.cache_bytes else 0,
+            ),
         ]
         inputs = list(map(placed, call.inputs, (slot for slot in step.inputs if slot.offset is not None)))
         outputs = list(map(placed, call.outputs, step.outputs))
@@ -98,10 +102,10 @@ def _with_regions(listing: Listing) -> Listing:
     return listing
 
 
-def _memory(name: str, size: int, content: bytes | None = None) -> Tensor:
+def _memory(name: str, size: int, content: bytes | None = None, offset: int = 0) -> Tensor:
     port = api.Port(name, (size,), api.DType.UINT8, None, None, api.DType.UINT8)
     if content is None:
-        return Tensor(port.shape, port.dtype, port=port, offset=0)
+        return Tensor(port.shape, port.dtype, port=port, offset=offset)
     return Tensor(port.shape, port.dtype, np.frombuffer(content, np.uint8), port=port)
 
 

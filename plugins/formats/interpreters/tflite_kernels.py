@@ -82,7 +82,7 @@ def _takes(name: str, operands: Sequence[Tensor]) -> bool:
     return name in _OPERATORS and typed.dtype in _OPERATORS[name].types and fits
 
 
-RUNTIME = Runtime("TensorFlow Lite Micro", _takes, wide=FP32)
+RUNTIME = Runtime("TensorFlow Lite Micro", _takes, wide=FP32, checks_indices=False)
 
 
 def use(call: Call) -> Use:

@@ -9,6 +9,8 @@ from armpipe import api
 from .corstone import placement
 
 _HERE = Path(__file__).parent
+# In the driver's ethosu_config_u55.h and _u85.h.
+_DRIVER_DEFAULTS = {"NPU_QCONFIG": 2, "NPU_REGIONCFG_0": 3, "NPU_REGIONCFG_1": 0, "NPU_REGIONCFG_2": 1}
 
 
 def zephyr(firmware: api.Firmware) -> dict[str, bytes]:
@@ -16,7 +18,9 @@ def zephyr(firmware: api.Firmware) -> dict[str, bytes]:
 
 
 def cmsis(firmware: api.Firmware) -> dict[str, bytes]:
-    return {f"{firmware.c_name}.clayer.yml": _renderer(firmware)("clayer.yml.jinja")}
+    defaults = _DRIVER_DEFAULTS | ({"NPU_REGIONCFG_1": 2} if firmware.target.startswith(api.U65) else {})
+    ports = {macro: value for macro, value in firmware.driver.items() if defaults.get(macro) != value}
+    return {f"{firmware.c_name}.clayer.yml": _renderer(firmware, ports=ports)("clayer.yml.jinja")}
 
 
 def corstone(firmware: api.Firmware) -> dict[str, bytes]:
@@ -60,4 +64,7 @@ def _renderer(firmware: api.Firmware, **more: Any) -> Callable[[str], bytes]:
 @api.hookimpl
 def armpipe_formats() -> list[api.Format]:
     functions = {"zephyr": zephyr, "cmsis": cmsis, "corstone-300": corstone}
-    return [api.Format(name, function, needs=("c",), takes_methods=True) for name, function in functions.items()]
+    return [
+        api.Format(name, function, needs=("c", "measure")[: 1 + (function is corstone)], takes_methods=True)
+        for name, function in functions.items()
+    ]

@@ -28,7 +28,7 @@ def placement(firmware: api.Firmware) -> dict[str, str]:
     # The driver's values 0 and 1 choose the port to SRAM. The NPU cannot reach the TCMs.
     weights_in_sram, arena_in_sram = (firmware.driver[f"NPU_REGIONCFG_{region}"] < 2 for region in (0, 1))
     weights = sum(len(stored) + _ALIGNMENT for stored in {part for job in jobs for part in (job.commands, job.weights)})
-    needed = schedule.cache_bytes + arena * arena_in_sram + weights * weights_in_sram
+    needed = schedule.cache_bytes + schedule.resident_bytes + arena * arena_in_sram + weights * weights_in_sram
     if needed > _SRAM_BYTES:
         raise api.ArmpipeError(
             f"the model needs {needed:,} bytes of SRAM, and a Corstone-300 has {_SRAM_BYTES:,}. Compile with a "

@@ -17,7 +17,13 @@ from ..hardware import ACCELERATORS
 from . import checks
 from .driver import BOARD_FILE
 from .ini import ARM_CONFIG, MODE, SYSTEM, Config, Section
+from .named import SRAM_ONLY, as_ini
 from .settings import AREAS, SIZE, memory_of, understood
+
+_RENAMED = (
+    "Vela prints fewer cycles for the same stream with your own .ini, whose names make it take the ports to be twice "
+    "as wide"
+)
 
 
 @dataclass(frozen=True)
@@ -31,16 +37,21 @@ class Board:
     shared_bytes: int | None = None  # The SRAM that must hold the arena, if it is there and the size is known,
     sram_only: bool = False  # and whether that holds the constants too.
     notices: tuple[str, ...] = ()
+    mhz: float | None = None  # The clock of a vendor's system.
 
     @classmethod
     def choose(cls, target: api.Target, options: api.Options) -> "Board":
         """The board that the options describe. Every mistake in them is found here, before any layer is blamed."""
         accelerator = ACCELERATORS[target.name]
         npu = accelerator.npu
-        if (options.vela_config, options.system_config, options.memory_mode) == (None, None, None):
+        named = options.board_spec
+        if not named and (options.vela_config, options.system_config, options.memory_mode) == (None, None, None):
             shared = None if npu.cache_bytes else npu.sram_bytes
             return cls(target.name, ARM_CONFIG, npu.system_config, npu.memory_mode, npu.cache_bytes, "", shared)
-        config = Config(ARM_CONFIG if options.vela_config is None else os.fspath(options.vela_config))
+        if named:
+            config = Config(named.name, as_ini(named, accelerator))
+        else:
+            config = Config(ARM_CONFIG if options.vela_config is None else os.fspath(options.vela_config))
         written = (
             config.choose(SYSTEM, options.system_config, npu.system_config),
             config.choose(MODE, options.memory_mode, npu.memory_mode),
@@ -56,6 +67,8 @@ class Board:
         notices = (*of_system, *of_mode, *checks.doubts(config.name, system, mode, accelerator))
 
         sections = system.text() + mode.text()
+        if named and not named.cache:
+            sections += SRAM_ONLY.text()
         if (alias := _vela_name(system.name, target.name)) != system.name:
             sections += Section(SYSTEM, alias, {"inherit": f"{SYSTEM}.{system.name}"}).text()
         constants, arena, _ = (memory_of(area, system, mode) for area in AREAS)
@@ -71,6 +84,7 @@ class Board:
             shared,
             constants == "Sram",
             notices,
+            float(system.settings.get("core_clock", 0)) / 1e6 if config.name != ARM_CONFIG else None,
         )
 
     def vela_arguments(self) -> list[str]:
@@ -98,7 +112,13 @@ class Board:
 def describe_board(target: api.Target, options: api.Options) -> api.Board:
     board = Board.choose(target, options)
     files = {BOARD_FILE: board.sections.encode()} if board.sections else {}
-    return api.Board(board.to_json(), files, board.notices, partial(_overflow, board, options))
+    settings, named = board.to_json(), options.board_spec
+    if board.mhz:
+        settings["margin"] = ACCELERATORS[target.name].npu.margin
+    if note := named.note if named else _RENAMED * bool(target.matches((api.U55,)) and board.vela_flags()):
+        settings["note"] = note
+    review = None if named else partial(_overflow, board, options)  # A board's memories are budgets.
+    return api.Board(settings, files, board.notices, review, board.mhz)
 
 
 def _overflow(board: Board, options: api.Options, ram: int, flash: int) -> Iterator[str]:

@@ -19,6 +19,11 @@ class Accelerator:
         return f"ethos-{self.family}-{self.macs}"
 
     @property
+    def transfers(self) -> int:
+        """How many can be under way at once."""
+        return 1 << _FAMILIES.index(self.family)
+
+    @property
     def is_u85(self) -> bool:
         """The U55 and the U65 share one command set, and the U85 has another."""
         return self.family == "u85"

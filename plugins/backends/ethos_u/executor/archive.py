@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from .contents import Span, read
 from .errors import StreamError
-from .memory import WEIGHTS
+from .memory import RESIDENT, WEIGHTS
 from .program import Program
 
 _PASS_BYTES = 8 << 20  # Samples share a pass up to this much memory. Wide intermediates take some 30 times as much.
@@ -18,7 +18,7 @@ _ARENA = 1
 
 class _Archive(NamedTuple):
     program: Program
-    weights: NDArray[np.uint8]
+    constants: dict[int, NDArray[np.uint8]]  # By region.
     sizes: dict[int, int]  # Of the regions that can be written.
     inputs: list[Span]
     outputs: list[Span]
@@ -43,7 +43,7 @@ def run_archive(
         regions = {number: noise.integers(0, 256, (count, size), np.uint8) for number, size in loaded.sizes.items()}
         for port, values in zip(loaded.inputs, rows, strict=True):
             regions[port.region][:, port.start : port.stop] = values[first : first + count]
-        regions[WEIGHTS] = loaded.weights
+        regions |= loaded.constants
         before = regions[_ARENA][:, loaded.kept] if loaded.kept.size else None
         loaded.program.run(regions)
         if before is not None and not np.array_equal(before, regions[_ARENA][:, loaded.kept]):
@@ -89,4 +89,6 @@ def _load(archive: bytes, shared: bytes | None) -> _Archive:
         padded = -(-port.stop // 16) * 16  # Vela rounds a copy up to 16 bytes, and each state is padded so.
         is_kept[port.start - state_start : padded - state_start] = False
     kept = state_start + np.flatnonzero(is_kept)
-    return _Archive(Program(contents.commands), np.frombuffer(weights, np.uint8)[None], sizes, inputs, outputs, kept)
+    stored = {WEIGHTS: weights} | ({RESIDENT: contents.resident} if contents.resident else {})
+    constants = {region: np.frombuffer(content, np.uint8)[None] for region, content in stored.items()}
+    return _Archive(Program(contents.commands), constants, sizes, inputs, outputs, kept)

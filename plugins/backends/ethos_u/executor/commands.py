@@ -17,6 +17,7 @@ class Operation(NamedTuple):
     kind: str
     parameter: int
     changes: dict[str, int]  # The registers that were set since the operation before.
+    waits: tuple[tuple[int, int], ...] = ()  # Since then too: each one's command and count.
 
 
 def parse(payload: bytes) -> tuple[Accelerator, list[Operation]]:
@@ -72,14 +73,17 @@ def _operations(commands: tuple[int, ...], accelerator: Accelerator) -> list[Ope
     kinds = registers.U85_OPERATIONS if accelerator.is_u85 else registers.U55_OPERATIONS
     operations: list[Operation] = []
     changes: dict[str, int] = {}
+    waits: list[tuple[int, int]] = []
     words = iter(commands)
     for word in words:
         code, parameter = word & 0xFFFF, word >> 16
         if code in names:
             changes[names[code]] = parameter << 32 | next(words, 0) if code & registers.PAYLOAD else parameter
         elif code in kinds:
-            operations.append(Operation(kinds[code], parameter, changes))
-            changes = {}
+            operations.append(Operation(kinds[code], parameter, changes, tuple(waits)))
+            changes, waits = {}, []
+        elif code in (registers.DMA_WAIT, registers.KERNEL_WAIT):
+            waits.append((code, bits(parameter, 0, 4)))
         elif code == registers.STOP:
             if any(word & 0xFFFF != registers.STOP for word in words):
                 raise StreamError(f"commands follow the STOP before operation {len(operations)}")

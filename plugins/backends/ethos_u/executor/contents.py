@@ -30,6 +30,7 @@ class Contents(NamedTuple):
     state_offset: int  # In the scratch area, which the state of a linked archive ends.
     inputs: list[Span]
     outputs: list[Span]
+    resident: bytes  # The weights that the stream reads from SRAM, if it was edited to.
 
 
 def read(archive: bytes) -> Contents:
@@ -42,7 +43,8 @@ def read(archive: bytes) -> Contents:
                 raise ValueError(f"its state starts at byte {state_offset} of {scratch.size}")
             weights = b"" if "state_offset" in file else file["weight_data"].tobytes()
             ports = _ports(file, "input"), _ports(file, "output")
-            return Contents(file["cmd_data"].tobytes(), weights, scratch, fast, state_offset, *ports)
+            resident = file["resident_data"].tobytes() if "resident_data" in file else b""
+            return Contents(file["cmd_data"].tobytes(), weights, scratch, fast, state_offset, *ports, resident)
     except Exception as error:  # Damage reaches zipfile, zlib and NumPy's parser, each with errors of its own.
         raise StreamError(f"Vela's .npz cannot be read: {error}") from None
 

@@ -1,7 +1,7 @@
 """The regions that a stream addresses. Every access passes through here, and is checked."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,8 +11,15 @@ from .errors import StreamError
 Integers = NDArray[Any]
 BYTE = np.dtype(np.uint8)
 
-WEIGHTS = 0
+WEIGHTS, RESIDENT = 0, 3  # The second is for those that firmware has copied into SRAM.
 INTERNAL = -1  # The NPU's own memory, which no region register can name.
+
+
+class Touch(NamedTuple):
+    region: int
+    address: int
+    view: Integers  # Of the first sample.
+    writes: bool
 
 
 class Memory:
@@ -22,11 +29,12 @@ class Memory:
         for number, region in regions.items():
             if region.ndim != 2 or region.dtype != BYTE or not region.flags.c_contiguous:
                 raise ValueError(f"region {number} must be a contiguous uint8 array of [samples, bytes]")
-        if len({len(region) for number, region in regions.items() if number != WEIGHTS}) > 1:
+        if len({len(region) for number, region in regions.items() if number not in (WEIGHTS, RESIDENT)}) > 1:
             raise ValueError("the regions differ in their number of samples")
         self.largest = max((region.shape[1] for region in regions.values()), default=0)
         noise = np.random.default_rng(0).integers(0, 256, (1, internal_bytes), np.uint8)
         self._regions = {**regions, INTERNAL: noise}
+        self.touches: list[Touch] | None = None  # They are noted here if it is a list.
 
     def view(
         self,
@@ -59,7 +67,10 @@ class Memory:
             raise StreamError(f"it {access} out of bounds: bytes {start} to {stop} of {where}, which has {limit}")
         if count > limit:
             raise StreamError(f"it {access} {count} bytes of a region that has {limit}")
-        return np.ndarray((samples, *shape), dtype, rows.data, address, (limit, *strides))
+        view: Integers = np.ndarray((samples, *shape), dtype, rows.data, address, (limit, *strides))
+        if self.touches is not None:
+            self.touches.append(Touch(region, address, view[0], writing))
+        return view
 
     def constant(self, region: int, address: int, length: int, what: str) -> Integers:
         """Bytes that come from the weights, at first or second hand, and so are the same for every sample."""

@@ -10,6 +10,7 @@ from .convolution import convolve, convolve_depthwise
 from .dma import transfer
 from .elementwise import elementwise
 from .errors import StreamError
+from .hazards import Hazards
 from .machine import Machine
 from .memory import Memory
 from .pooling import pool
@@ -32,15 +33,21 @@ class Program:
     def __init__(self, commands: bytes) -> None:
         self._accelerator, self._operations = parse(bytes(commands))
         self._weights = WeightCache()
+        self._is_checked = False  # For races, which no data changes.
         self.accelerator = self._accelerator.name
 
     def run(self, regions: Mapping[int, NDArray[np.uint8]]) -> None:
         """Execute in place. Regions are contiguous arrays of [samples, bytes]. The weights, region 0, have one row."""
         machine = Machine(self._accelerator, Memory(regions, self._accelerator.internal_bytes), self._weights)
         self._weights.start_run()
-        for index, (kind, parameter, changes) in enumerate(self._operations):
-            machine.registers.update(changes)
+        hazards = Hazards(machine)
+        for index, operation in enumerate(self._operations):
+            machine.registers.update(operation.changes)
+            touches = machine.memory.touches = None if self._is_checked else []
             try:
-                _UNITS[kind](machine, parameter)
+                _UNITS[operation.kind](machine, operation.parameter)
+                if touches is not None:
+                    hazards.check(operation, touches)
             except StreamError as error:
-                raise StreamError(f"operation {index} ({kind}): {error}") from None
+                raise StreamError(f"operation {index} ({operation.kind}): {error}") from None
+        self._is_checked = True

@@ -83,5 +83,5 @@ U85_REGISTERS = {
 STOP = 0
 U55_OPERATIONS = {2: "CONV", 3: "DEPTHWISE", 5: "POOL", 6: "ELEMENTWISE", 16: "DMA"}
 U85_OPERATIONS = {**U55_OPERATIONS, 7: "RESIZE"}
-# IRQ, DMA_WAIT, KERNEL_WAIT and PMU_MASK change no value when operations run one after another.
-WITHOUT_EFFECT = frozenset({1, 17, 18, 19})
+DMA_WAIT, KERNEL_WAIT = 17, 18  # Until no more are under way than the parameter says.
+WITHOUT_EFFECT = frozenset({1, 19})  # IRQ and PMU_MASK.

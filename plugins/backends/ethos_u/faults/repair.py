@@ -8,6 +8,7 @@ from armpipe import api
 
 from ..board import Board
 from ..executor import StreamError, run_archive
+from ..resident import IN_SRAM
 from ..tune.search import compiled, fitted, lay_out
 from ..vela.compiler import Stream
 from ..vela.process import VelaError
@@ -23,7 +24,7 @@ Flags = tuple[str, ...]
 
 def repair(job: api.Job, wrong: api.Compiled, inputs: Sequence[api.Array]) -> api.Repair:
     """Each remedy is tried on the reduced graph, and only then on the whole, which may have further faults."""
-    graph, flags = wrong.graph, wrong.flags
+    graph, flags = wrong.graph, tuple(flag for flag in wrong.flags if flag != IN_SRAM)  # No repair copies weights.
     bench = _Bench(job, graph, inputs)
     small, first = reduced(graph, partial(bench.is_wrong, flags=flags))
     done = partial(api.Repair, first.origin, Source.of(small, job).tosa)

@@ -113,3 +113,9 @@ def _of_transfer(operation: Operation, is_u85: bool) -> Iterator[Access]:
 def _planes_and_rows(registers: Registers, is_u85: bool) -> tuple[int, int]:
     mode = bits(registers["DMA0_SRC_REGION"], 9, 2) if is_u85 else 0
     return registers["DMA0_SIZE1"] if mode > 1 else 1, registers["DMA0_SIZE0"] if mode else 1
+
+
+def extent(payload: bytes, region: int) -> int:
+    """A bound on the bytes of a region that a stream uses."""
+    stream = EditedStream(payload)
+    return max((x.stop for each in stream.operations for x in accesses(stream, each) if x.region == region), default=0)

@@ -4,9 +4,7 @@ import struct
 from dataclasses import dataclass, field
 
 from ..executor import commands, registers
-from ..executor.registers import PAYLOAD, Registers, bits
-
-_DMA_WAIT, _KERNEL_WAIT = 17, 18  # With a parameter of 0, until none is outstanding.
+from ..executor.registers import DMA_WAIT, KERNEL_WAIT, PAYLOAD, Registers, bits
 
 
 @dataclass(eq=False)
@@ -15,6 +13,7 @@ class Operation:
     parameter: int
     registers: Registers  # All of them, as Vela left them for this operation.
     commands: list[str | int]  # Since the operation before: the name of a register that is set, or any other word.
+    offset: int  # Of its own word, in bytes from the first command.
     changes: dict[str, int] = field(default_factory=dict)
     waits: bool = False  # For all that is under way.
 
@@ -31,13 +30,16 @@ class EditedStream:
         self._codes = {name: code for code, name in names.items()}
         self.operations: list[Operation] = []
         held, since, remaining = Registers(), list[str | int](), iter(words)
+        offset = -4
         for word in remaining:
+            offset += 4
             code, parameter = word & 0xFFFF, word >> 16
             since.append(names.get(code, word))
             if code in names:
                 held[names[code]] = parameter << 32 | next(remaining) if code & PAYLOAD else parameter
+                offset += 4 * bool(code & PAYLOAD)
             elif code in kinds:
-                self.operations.append(Operation(kinds[code], parameter, Registers(held), since))
+                self.operations.append(Operation(kinds[code], parameter, Registers(held), since, offset))
                 since = []
         self._ending = [word for word in since if isinstance(word, int)]
 
@@ -73,7 +75,7 @@ class EditedStream:
                 code, held[name] = self._codes[name], wanted[name]
                 words += [code | held[name] >> 32 << 16, bits(held[name], 0, 32)] if code & PAYLOAD else []
                 words += [] if code & PAYLOAD else [code | held[name] << 16]
-            words += [_KERNEL_WAIT, _DMA_WAIT] * operation.waits
+            words += [KERNEL_WAIT, DMA_WAIT] * operation.waits
             words += [word for word in operation.commands if isinstance(word, int)]
         words += self._ending
         return self._header + commands.announced(len(words)) + struct.pack(f"<{len(words)}I", *words)

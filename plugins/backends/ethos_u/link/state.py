@@ -28,7 +28,7 @@ def overlay(chains: Sequence[Chain], reads: Sequence[Access], writes: Sequence[A
         if not (all(map(_is_pointwise, chains[step[read.operation]])) and any(coincide(read, w) for w in writes)):
             return False
     for copy in copies:
-        copy.changes |= _shortened(copy.registers)
+        copy.changes |= shortened(copy.registers)
     if writes and any(step[read.operation] < first for read in reads):
         chains[first][0].waits = True  # Vela saw no reason for the write to wait for those reads.
     return True
@@ -43,7 +43,7 @@ def _is_pointwise(operation: Operation) -> bool:
     return operation.kind == "ELEMENTWISE" or (operation.kind == "POOL" and is_copy)
 
 
-def _shortened(registers: Mapping[str, int]) -> dict[str, int]:
+def shortened(registers: Mapping[str, int]) -> dict[str, int]:
     """A copy onto itself keeps a few bytes, since the waits that follow it count transfers."""
     sizes = {name: 1 for name in ("DMA0_SIZE0", "DMA0_SIZE1") if name in registers}
     return {"DMA0_LEN": min(registers["DMA0_LEN"], _TRIFLE), **sizes}

@@ -35,7 +35,7 @@ def pooled(streams: Sequence[EditedStream], weights: Sequence[bytes]) -> bytes:
             for access in accesses(stream, operation)
             if access.region == WEIGHTS and not (operation in borrowed and access.name in WEIGHT_STREAMS)
         ]
-        for start, stop, members in _blocks(reads):
+        for start, stop, members in blocks(reads):
             if start < 0 or stop > len(own) + _MOST_OVERSHOOT:
                 raise StreamError(f"a stream cannot be linked: it reads bytes {start} to {stop} of {len(own)} weights")
             block = own[start:stop].ljust(stop - start, b"\0")
@@ -50,21 +50,21 @@ def pooled(streams: Sequence[EditedStream], weights: Sequence[bytes]) -> bytes:
     return b"".join(offsets)
 
 
-def _blocks(reads: Sequence[Access]) -> list[tuple[int, int, list[Access]]]:
+def blocks(reads: Sequence[Access]) -> list[tuple[int, int, list[Access]]]:
     """Spans that overlap must move together."""
-    blocks: list[tuple[int, int, list[Access]]] = []
+    found: list[tuple[int, int, list[Access]]] = []
     for access in sorted(reads, key=lambda access: access.start):
         start, stop, members = (
             access.start - access.start % ALIGNMENT,
             access.stop + -access.stop % ALIGNMENT,
             list[Access](),
         )
-        if blocks and start < blocks[-1][1]:
-            start, end, members = blocks.pop()
+        if found and start < found[-1][1]:
+            start, end, members = found.pop()
             stop = max(stop, end)
         members.append(access)
-        blocks.append((start, stop, members))
-    return blocks
+        found.append((start, stop, members))
+    return found
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,7 @@ class _Layer:
     """A convolution that reads its weights where they are stored."""
 
     chain: list[Operation]  # It comes first.
-    following: Operation | None
+    following: list[Operation]  # The next chain.
     machine: Machine
 
     @property
@@ -96,10 +96,10 @@ def _layers(stream: EditedStream, weights: bytes) -> list[_Layer]:
     memory.largest = 1 << 40  # No feature map is touched.
     chains = [kernels for chain in stream.chains() if (kernels := [each for each in chain if each.kind != "DMA"])]
     layers = []
-    for chain, following in zip(chains, [*(chain[0] for chain in chains[1:]), None], strict=False):
+    for chain, following in zip(chains, [*chains[1:], []], strict=False):
         registers = chain[0].registers
         shares_sums = stream.accelerator.is_u85 and any(
-            bits(each.registers["ACC_FORMAT"], 4, 3) for each in (*chain, following) if each
+            bits(each.registers["ACC_FORMAT"], 4, 3) for each in (*chain, *following[:1])
         )
         is_alone = not shares_sums and len({each.registers[_BLOCK_DEPTH] for each in chain}) == 1
         if has_weights(chain[0]) and registers["WEIGHT_REGION"] == WEIGHTS and is_alone:
@@ -125,6 +125,6 @@ def _borrowed(layers: Sequence[_Layer]) -> dict[Operation, Operation]:
                 borrowed[layer.chain[0]] = lender.chain[0]
                 for operation in layer.chain:
                     operation.changes[_BLOCK_DEPTH] = lender.depth - 1
-                for operation in filter(None, (*layer.chain, layer.following)):
+                for operation in (*layer.chain, *layer.following):  # A chain has one value for all its operations.
                     operation.changes["BLOCKDEP"] = 0  # Vela's overlap of two operations was for other blocks.
     return borrowed

@@ -18,8 +18,10 @@ _FAILURES = {
     1: "the driver did not accept the NPU",
     -1: "the driver or the NPU reported an error",
     -2: "the model refused its memory",
-    -3: "a lookup on the CPU was outside its table",
+    -3: "an index was outside its table",
     -4: "an output differs from the reference model's. The stream is wrong or the C was changed; compile again",
+    -6: "an integer would have overflowed",
+    -7: "the model's memory is where the NPU cannot reach it",
 }
 
 

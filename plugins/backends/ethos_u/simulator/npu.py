@@ -15,7 +15,9 @@ import numpy as np
 from armpipe import api
 
 from ..executor import Program, StreamError
+from ..executor.memory import RESIDENT, WEIGHTS
 from ..hardware import Accelerator
+from ..link.accesses import extent
 from .qemu import LR, PC, Machine
 
 _BASE = 0x9F000000  # In DDR, past the end of link.ld and of what Arm's runners use.
@@ -24,7 +26,10 @@ _ID, _STATUS, _CMD, _QBASE, _QCONFIG, _QSIZE, _PROT, _CONFIG, _REGIONCFG, _BASEP
     _BASE + offset for offset in (0x00, 0x04, 0x08, 0x10, 0x1C, 0x20, 0x24, 0x28, 0x3C, 0x80)
 )
 _START, _BUS_ERROR, _END_REACHED = 1, 1 << 2, 1 << 5
-_WEIGHTS, _REGIONS = 0, 3
+_CONSTANTS, _REGIONS = (WEIGHTS, RESIDENT), 4
+_TCMS = [
+    range(start, start + (512 << 10)) for start in (0x00000000, 0x10000000, 0x20000000, 0x30000000)
+]  # And aliases.
 _INIT, _INVOKE, _WAIT, _HANDLER = "ethosu_init", "ethosu_invoke_v3", "ethosu_semaphore_take", "ethosu_irq_handler"
 _EXIT, _CRASH = "_exit", "HardFault_Handler"
 
@@ -117,17 +122,24 @@ class Npu:
             raise StreamError("the arena is on a port through which this NPU only reads; compile with Shared_Sram")
 
     def _execute(self) -> None:
-        machine, spans = self._machine, {}
+        machine, spans, payload = self._machine, {}, self._machine.read(*self._payload)
         for region, size in enumerate(self._sizes):
             if address := self._word(_BASEP + 8 * region):
+                size = extent(payload, region) if region in _CONSTANTS else size  # The driver is not told theirs.
                 spans[region] = self._fast_memory if address == self._fast_memory[0] else (address, size)
+        for name, (address, size) in {
+            "the commands": self._payload,
+            **{f"region {x}": spans[x] for x in spans},
+        }.items():
+            if size and any(address in tcm for tcm in _TCMS):
+                raise StreamError(f"it cannot reach {name} at {address:#010x}, in a TCM")
         blocks = {start: bytearray(machine.read(start, end - start)) for start, end in _merged(spans)}
         memory = {}
         for region, (address, size) in spans.items():
             start = max(start for start in blocks if start <= address)
             memory[region] = np.frombuffer(blocks[start], np.uint8)[None, address - start :][:, :size]
-        Program(machine.read(*self._payload)).run(memory)
-        for region in memory.keys() - {_WEIGHTS}:
+        Program(payload).run(memory)
+        for region in memory.keys() - set(_CONSTANTS):
             machine.write(spans[region][0], memory[region].tobytes())
 
 

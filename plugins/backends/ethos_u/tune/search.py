@@ -7,14 +7,17 @@ import math
 from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
 from armpipe import api
 
 from ..board import Board
+from ..board.named import SRAM_ONLY
 from ..executor.contents import read
 from ..faults.reduction import separated
 from ..faults.rules import without_faults
+from ..resident import IN_SRAM, all_resident, partly_resident
 from ..vela.blame import blame
 from ..vela.charging import charged
 from ..vela.compiler import Stream, compile_tosa
@@ -46,8 +49,10 @@ class Trial:
 
 
 def tune(job: api.Job) -> api.Compiled:
-    best = Tuner(job).tune(job.graph)
-    return compiled(best.source, best.stream)
+    tuner = Tuner(job)
+    best, board = tuner.tune(job.graph), job.options.board_spec
+    spend = partial(tuner.with_spare_ram, best) if board and not board.cache else None
+    return replace(compiled(best.source, best.stream), with_spare_ram=spend)
 
 
 def lay_out(graph: api.Graph, job: api.Job) -> Source:
@@ -105,6 +110,31 @@ class Tuner:
             best = self._cheapest(best, [self._tuned(tiled)]) if tiled is not first else best
         return best
 
+    def with_spare_ram(self, best: Trial, spare: int, quickly: bool) -> api.Compiled | None:
+        """A smaller arena leaves room for more weights, so some are tried."""
+        room, weights = best.stream.ram_bytes + spare, len(read(best.stream.archive).weights)
+        found: list[tuple[Source, Stream, bytes]] = []
+        if weights <= spare and not quickly:
+            in_sram = Tuner(self.job)
+            in_sram.board, in_sram.ram = replace(self.board, memory_mode=SRAM_ONLY.name), room - weights
+            trial = in_sram.tune(self.job.graph)
+            found.append((trial.source, *all_resident(replace(trial.stream, flags=(*trial.stream.flags, IN_SRAM)))))
+        if not any(stream.ram_bytes <= room for _, stream, _ in found):
+            flags = [] if quickly or not self.options.effort else [*self._sizes(best.stream, (24, 16)), _SMALLEST]
+            for trial in filter(
+                None, [best, *self._run([(best.graph, best.source, x) for x in _with_each(best, flags)])]
+            ):
+                if edited := partly_resident(
+                    trial.source.tosa, self.board, trial.stream, room - trial.stream.ram_bytes
+                ):
+                    found.append((trial.source, *edited))
+        found = [each for each in found if each[1].ram_bytes <= room and each[1].cycles < best.stream.cycles]
+        if not found:
+            return None
+        source, stream, archive = min(found, key=lambda each: each[1].cycles)
+        result = compiled(source, stream)
+        return replace(result, files={**result.files, "resident": archive})
+
     def _is_large(self, graph: api.Graph) -> bool:
         """Vela takes seconds on a large model, most of them to plan the buffering of weights. So its forms are
         compared without that, and it gets the likelier schedules only."""
@@ -157,8 +187,7 @@ class Tuner:
 
     def _best_flag(self, base: Trial, flags: Sequence[str]) -> Trial:
         """The best of adding one of the flags, or none."""
-        schedules = [{each.partition("=")[0]: each for each in (*base.stream.flags, flag)} for flag in flags]
-        return self._best_schedule(base, [tuple(schedule.values()) for schedule in schedules])
+        return self._best_schedule(base, _with_each(base, flags))
 
     def _best_schedule(self, base: Trial, schedules: Sequence[Flags]) -> Trial:
         jobs = [(base.graph, base.source, flags) for flags in schedules if flags != base.stream.flags]
@@ -185,7 +214,9 @@ class Tuner:
         """The bytes over budget, then the logarithm of cycles and memory."""
         stream = trial.stream
         excess = max(stream.ram_bytes - self.ram, 0) + max(stream.flash_bytes - self.flash, 0)
-        weight = _RAM_EXPONENT[self.options.optimise] if self.ram == math.inf or self.options.optimise == "size" else 0
+        weight = (
+            _RAM_EXPONENT[self.options.optimise] if self.options.ram is None or self.options.optimise == "size" else 0
+        )
         return excess, math.log(stream.cycles + 1) + weight * math.log(stream.ram_bytes + 1)
 
     def _emit(self, graph: api.Graph) -> Source:
@@ -232,6 +263,10 @@ class Tuner:
 
         with self.job.stage("tuning with Vela"), ThreadPoolExecutor(_WORKERS) as pool:
             return list(pool.map(lambda job: attempt(*job), jobs))
+
+
+def _with_each(base: Trial, flags: Sequence[str]) -> list[Flags]:
+    return [tuple({each.partition("=")[0]: each for each in (*base.stream.flags, flag)}.values()) for flag in flags]
 
 
 def _outline(graph: api.Graph) -> Hashable:

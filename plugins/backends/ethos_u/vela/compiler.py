@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
+from xml.etree import ElementTree
 
 import numpy as np
 
@@ -16,7 +17,8 @@ from . import cache
 from .process import CacheOverflow, call
 
 _MEMORIES = ("SRAM AC", "DRAM AC", "OnFlash AC", "OffFlash AC")  # Columns of access cycles.
-_CACHE_FORMAT = 2  # Of what `_run` gives.
+ATTRIBUTED = "--enable-debug-db"
+_CACHE_FORMAT = 3  # Of what `_run` gives.
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,7 @@ class Row:
     macs: int
     sram_bytes: int
     memory_cycles: int
+    sram_cycles: int
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,7 @@ class Stream:
     cache_bytes: int  # The part of that in the NPU's own SRAM.
     flash_bytes: int
     operations: tuple[Row, ...]
+    owners: tuple[tuple[int, int], ...] = ()  # With `ATTRIBUTED`: the offset of each kernel's last word, and its row.
 
 
 def compile_tosa(tosa: bytes, board: Board, flags: Sequence[str] = (), *, cached: bool = True) -> Stream:
@@ -62,7 +66,8 @@ def compile_tosa(tosa: bytes, board: Board, flags: Sequence[str] = (), *, cached
         flash_bytes = raw["weight_data"].nbytes + raw["cmd_data"].nbytes
     rows = tuple(Row(*row) for row in estimate["rows"])
     rebuilding = tuple(dict.fromkeys((*flags, *board.vela_flags())))
-    return Stream(archive, rebuilding, estimate["cycles"], sum(arenas.values()), cache_bytes, flash_bytes, rows)
+    owners = tuple((offset, row) for offset, row in estimate["owners"])
+    return Stream(archive, rebuilding, estimate["cycles"], sum(arenas.values()), cache_bytes, flash_bytes, rows, owners)
 
 
 def _run(tosa: bytes, board: Board, flags: Sequence[str]) -> bytes:
@@ -77,14 +82,24 @@ def _run(tosa: bytes, board: Board, flags: Sequence[str]) -> bytes:
             return json.dumps({"overflow": str(error)}).encode()
         (summary,) = _rows(next(folder.glob("*summary*.csv")))
         rows = [_figures(row) for path in folder.glob("*per-layer.csv") for row in _rows(path)]
-        estimate = json.dumps({"cycles": int(float(summary["cycles_total"])), "rows": rows})
+        owners = [owner for path in folder.glob("*debug.xml") for owner in _owners(path)]
+        estimate = json.dumps({"cycles": int(float(summary["cycles_total"])), "rows": rows, "owners": owners})
         return estimate.encode() + b"\n" + (folder / "graph_vela.npz").read_bytes()
 
 
 def _figures(row: dict[str, str]) -> tuple[str | int, ...]:
     """The fields of a `Row`."""
     counts = (int(row[key]) for key in ("Op Cycles", "MAC Count", "Staging Usage"))
-    return row["Name"], row["NNG Operator"], *counts, max(int(row[key]) for key in _MEMORIES)
+    return row["Name"], row["NNG Operator"], *counts, max(int(row[key]) for key in _MEMORIES), int(row["SRAM AC"])
+
+
+def _owners(database: Path) -> list[tuple[int, int]]:
+    tables = {
+        table.get("name"): list(csv.DictReader((table.text or "").strip().splitlines()))
+        for table in ElementTree.parse(database).iter("table")
+    }
+    rows = {row["id"]: index for index, row in enumerate(tables.get("perf", ()))}
+    return [(int(each["offset"]), rows[each["scheduled_id"]]) for each in tables.get("queue", ())]
 
 
 def _rows(path: Path) -> list[dict[str, str]]:

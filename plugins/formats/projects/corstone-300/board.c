@@ -16,7 +16,6 @@
 #define DEMCR REGISTER(0xE000EDFC)
 #define ICIALLU REGISTER(0xE000EF50)
 #define DCISW REGISTER(0xE000EF60)
-#define DCCISW REGISTER(0xE000EF74)
 #define CPDLPSTATE REGISTER(0xE001E300)
 #define PMU_CCNTR REGISTER(0xE000307C)
 #define PMU_CNTENSET REGISTER(0xE0003C00)
@@ -49,8 +48,6 @@ static void for_each_line(volatile uint32_t *operation)
     BARRIER();
 }
 
-void board_sync_cache(void) { for_each_line(&DCCISW); }
-
 void board_enable_npu_interrupt(void) { NVIC_ISER(NPU_IRQ / 32) = 1u << NPU_IRQ % 32; }
 
 void board_start_counting(void)
@@ -68,10 +65,16 @@ uint32_t board_cycles(bool *overflowed)
     return cycles;
 }
 
-static void put(char character)
+int board_read(void)
+{
+    while (!(UART_STATE & 2)) {}
+    return UART_DATA & 0xFF;
+}
+
+void board_write(uint8_t byte)
 {
     while (UART_STATE & 1) {}
-    UART_DATA = (uint8_t)character;
+    UART_DATA = byte;
 }
 
 /* Newlib prints through this. */
@@ -79,8 +82,8 @@ int _write(int file, const char *text, int count)
 {
     (void)file;
     for (int i = 0; i < count; i++) {
-        if (text[i] == '\n') put('\r');
-        put(text[i]);
+        if (text[i] == '\n') board_write('\r');
+        board_write((uint8_t)text[i]);
     }
     return count;
 }
@@ -89,7 +92,7 @@ int _write(int file, const char *text, int count)
 __attribute__((noipa)) void _exit(int status)
 {
     (void)status;
-    put(END_OF_TRANSMISSION);
+    board_write(END_OF_TRANSMISSION);
     for (;;) {}
 }
 
@@ -120,7 +123,7 @@ __attribute__((noipa)) static void start(void)
     CCR |= CCR_DC | CCR_IC | CCR_LOB;
     BARRIER();
     UART_BAUDDIV = UART_CLOCK / BAUD;
-    UART_CTRL = 1;
+    UART_CTRL = 3; /* Both directions. */
     setvbuf(stdout, NULL, _IONBF, 0);
     _exit(main());
 }

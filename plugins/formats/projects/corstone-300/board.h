@@ -5,8 +5,9 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-/* Writes back the data cache and empties it, so that the CPU and the NPU see the same memory. */
-void board_sync_cache(void);
+/* UART 0. */
+int board_read(void);
+void board_write(uint8_t byte);
 
 void board_enable_npu_interrupt(void);
 

@@ -17,11 +17,11 @@ bool npu_init(void)
 
 void NPU_Handler(void) { ethosu_irq_handler(&driver); }
 
-/* The driver calls these around each job. Its hooks for the cache differ between releases, and these do not. */
+#ifndef MEASURE
+/* The driver calls these around each job. */
 void ethosu_inference_begin(struct ethosu_driver *npu, void *argument)
 {
     (void)argument;
-    board_sync_cache();
     ETHOSU_PMU_Enable(npu);
     ETHOSU_PMU_PMCCNTR_CFG_Set_Start_Event(npu, ETHOSU_PMU_NPU_ACTIVE);
     ETHOSU_PMU_PMCCNTR_CFG_Set_Stop_Event(npu, ETHOSU_PMU_NPU_IDLE);
@@ -34,5 +34,5 @@ void ethosu_inference_end(struct ethosu_driver *npu, void *argument)
     (void)argument;
     npu_cycles += ETHOSU_PMU_Get_CCNTR(npu);
     ETHOSU_PMU_Disable(npu);
-    board_sync_cache();
 }
+#endif

@@ -6,10 +6,10 @@ MEMORY {
 ENTRY(Reset_Handler)
 EXTERN(ethosu_invoke_v3 ethosu_semaphore_take ethosu_irq_handler) /* The host wants them, called or not. */
 SECTIONS {
-    .vectors : { KEEP(*(.vectors)) } > ITCM
+    .vectors : { KEEP(*(.vectors)) *(.vectors.*) } > ITCM
     .text : { *(.text*) } > DDR
     .ARM.exidx : { *(.ARM.exidx*) } > DDR
-    .rodata : { *(.rodata*) } > DDR
+    .rodata : { *(.rodata*) *(nn_model) } > DDR
     .data : { *(.data*) } > DDR
     .bss (NOLOAD) : { *(.bss*) *(COMMON) } > DDR
     .heap (NOLOAD) : ALIGN(8) { end = .; . += 1M; stack_top = .; } > DDR

@@ -50,14 +50,14 @@ __attribute__((noipa)) void ethosu_semaphore_take(volatile bool *flag)
 
 static int run(struct ethosu_driver *driver, const uint32_t *commands, uint32_t words, const uint64_t *regions, int count)
 {
-    static const uint32_t ports[] = {NPU_REGIONCFG_0, NPU_REGIONCFG_1, NPU_REGIONCFG_2};
+    static const uint32_t ports[] = {NPU_REGIONCFG_0, NPU_REGIONCFG_1, NPU_REGIONCFG_2, 1};
     volatile uint32_t *registers = driver->registers;
     if ((uintptr_t)commands % 16 != 0) return refuse("the commands are not aligned to 16 bytes");
     registers[QBASE] = (uintptr_t)commands;
     registers[QSIZE] = 4 * words;
     registers[QCONFIG] = NPU_QCONFIG;
     registers[REGIONCFG] = 0;
-    for (int i = 0; i < count && i <= CACHE; i++) {
+    for (int i = 0; i < count && i < 4; i++) {
         if (regions[i] % 16 != 0) return refuse("a region is not aligned to 16 bytes");
         registers[BASEP + 2 * i] = (uint32_t)regions[i];
         registers[REGIONCFG] |= ports[i] << 2 * i;
