@@ -40,6 +40,7 @@ from .ir.dtypes import Array, DType
 from .ir.graph import Graph, Node, Origin
 from .ir.guards import Term, input_ranges
 from .ir.ports import Port
+from .processes import Process, WorkerEnded, Workers
 from .tosa.builder import Builder, Operand, pairs
 from .tosa.reference import run_samples as run_tosa
 from .tosa.writer import write as write_tosa
@@ -87,6 +88,7 @@ __all__ = [
     "Output",
     "Partition",
     "Port",
+    "Process",
     "Rejected",
     "Repair",
     "Resident",
@@ -100,6 +102,8 @@ __all__ = [
     "Task",
     "Term",
     "Visitor",
+    "WorkerEnded",
+    "Workers",
     "allocate",
     "aten",
     "constant_indices",

@@ -16,12 +16,15 @@ from torch import Tensor, fx
 from torch._dispatch.python import no_python_dispatcher
 from torch._ops import OpOverload
 from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import _disable_current_modes
 
 from ..errors import ArmpipeError
 from . import calls
 from .importer import functional_form, origin_of
+
+INPUT_NAME = "armpipe_name"  # In a placeholder's `meta`: what the user called it, if it has another name now.
 
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _TRACE_OF_SETTING_DATA = "aten._has_compatible_shallow_copy_type.default"  # All that export keeps of `x.data = y`.
@@ -69,6 +72,18 @@ def functional(exported: ExportedProgram) -> ExportedProgram:
             f"torch cannot follow what the model changes in place ({str(error).strip().splitlines()[0]}); "
             "write that step out of place, as in y = y * 2"
         ) from error
+    return _with_input_names(traced, exported)
+
+
+def _with_input_names(traced: ExportedProgram, original: ExportedProgram) -> ExportedProgram:
+    """Tracing names the inputs by the arguments of `forward`, which a program from a file no longer knows."""
+
+    def inputs(exported: ExportedProgram) -> list[fx.Node]:
+        pairs = zip(exported.graph_signature.input_specs, exported.graph.find_nodes(op="placeholder"), strict=True)
+        return [node for spec, node in pairs if spec.kind is InputKind.USER_INPUT]
+
+    for node, before in zip(inputs(traced), inputs(original), strict=True):
+        node.meta[INPUT_NAME] = before.meta.get(INPUT_NAME, before.name)
     return traced
 
 

@@ -20,9 +20,10 @@ from torch.utils import _pytree as pytree
 
 from ..config.options import require_known
 from ..errors import ArmpipeError
-from . import ONLY_METHOD
+from . import ONLY_METHOD, attributes
 from .archive import NotAProgram, Unsafe, copy_plain_data, method_names, plain_examples
 from .files import Imported, Reading, imported_methods, importer_of
+from .sharing import with_one_name
 
 Loaded = ExportedProgram | Imported
 
@@ -43,10 +44,11 @@ def exported_methods(
     if not isinstance(example_inputs, Mapping | None):
         raise ArmpipeError("example_inputs for several methods are a dict from each one's name to its own")
     require_known(example_inputs or (), model, "there are example_inputs for no method")
-    return {
-        name: loaded_model(model[name], (example_inputs or {}).get(name), reading, name)
-        for name in among(model, chosen)
-    }
+    names, examples = among(model, chosen), example_inputs or {}
+    modules = _exports({name: _call(model[name], examples.get(name)) for name in names if _is_module(model[name])})
+    loaded = {name: modules.get(name) or loaded_model(model[name], None, reading, name) for name in names}
+    programs = {name: each for name, each in loaded.items() if isinstance(each, ExportedProgram)}
+    return loaded | (with_one_name(programs, modules) if len(programs) > 1 else {})
 
 
 def among(names: Collection[str], chosen: Collection[str]) -> list[str]:
@@ -71,9 +73,17 @@ def exported_program(model: Any, example_inputs: Any = None) -> ExportedProgram:
     """`model` is a module or an exported program."""
     if isinstance(model, ExportedProgram):
         return model
+    return _exports({ONLY_METHOD: _call(model, example_inputs)})[ONLY_METHOD]
+
+
+def _is_module(model: Any) -> bool:
+    return isinstance(model, torch.nn.Module)
+
+
+def _call(model: Any, example_inputs: Any) -> attributes.Call:
     if isinstance(model, torch.jit.ScriptModule):
         raise ArmpipeError("torch.export cannot take a TorchScript model; give the module that it was made from")
-    if not isinstance(model, torch.nn.Module):
+    if not _is_module(model):
         raise ArmpipeError(f"expected a torch.nn.Module, an exported program or a path, not {type(model).__name__}")
     if example_inputs is None:
         raise ArmpipeError("a module needs example_inputs, to be exported with")
@@ -81,8 +91,29 @@ def exported_program(model: Any, example_inputs: Any = None) -> ExportedProgram:
         args, kwargs = (), example_inputs
     else:
         args, kwargs = tuple(example_inputs) if isinstance(example_inputs, tuple | list) else (example_inputs,), {}
+    return attributes.Call(model, *_apart((args, kwargs), model))
+
+
+def _exports(calls: Mapping[str, attributes.Call]) -> dict[str, ExportedProgram]:
+    """The modules are exported again if some plain attributes turn out to be state."""
+    programs, changed = {}, list[str]()
     try:
-        return torch.export.export(model, *_apart((args, kwargs), model))
+        for name, call in calls.items():
+            programs[name] = _export(call, changed)
+    except ArmpipeError:
+        if not changed:
+            raise
+    if changed:
+        with attributes.as_buffers(list(calls.values())) as has_new:
+            programs = {name: (not has_new and programs.get(name)) or _export(call, []) for name, call in calls.items()}
+    return programs
+
+
+def _export(call: attributes.Call, changed: list[str]) -> ExportedProgram:
+    try:
+        with warnings.catch_warnings(), attributes.watched(call.module, changed):
+            warnings.filterwarnings("ignore", "The tensor attributes? .* assigned during export")  # That is seen to.
+            return torch.export.export(*call)
     except Exception as error:
         advice = _NO_DATA if "fake tensor in the exported program constant" in str(error) else ""
         raise ArmpipeError(f"torch.export cannot export the model: {error}{advice}") from error

@@ -65,7 +65,8 @@ def import_program(exported: Loaded, shared: Container[str] = ()) -> Program:
     used = [spec.target for spec, node in zip(signature.input_specs, placeholders, strict=True) if node.users]
     mutated += [name for name in used if name and name in shared]
     for spec, placeholder in zip(signature.input_specs, placeholders, strict=True):
-        example, origin = placeholder.meta.get("val"), Origin(spec.target or placeholder.name)
+        example = placeholder.meta.get("val")
+        origin = Origin(spec.target or placeholder.meta.get(aliasing.INPUT_NAME, placeholder.name))
         if not isinstance(example, Tensor):
             values.append(static(getattr(spec.arg, "value", example), origin))
         elif spec.kind is InputKind.USER_INPUT or spec.target in mutated:

@@ -12,7 +12,7 @@ from torch.export.graph_signature import InputKind, OutputKind
 from torch.utils import _pytree as pytree
 
 from ..config.options import Options
-from ..data.samples import stored_as
+from ..data.samples import Start, stored_as
 from ..errors import ArmpipeError
 from ..frontend.files import Imported
 from ..frontend.images import channel_axis
@@ -20,7 +20,7 @@ from ..frontend.loading import Loaded
 from ..ir.dtypes import Array, DType
 from ..tosa.evaluate import to_numpy, to_torch
 
-# The outputs for each sample in turn, with state carried from a fresh start.
+# The outputs for each sample in turn, with state carried from the first, and reset at each `Start`.
 FloatModel = Callable[[Iterable[Sequence[Array]]], Iterator[list[Array]]]
 
 _CARRIED = ("BUFFER_MUTATION", "PARAMETER_MUTATION")
@@ -90,7 +90,10 @@ def started(model: Loaded, options: Options) -> FloatProgram | FloatFile:
 
 def float_model(exported: Loaded, options: Options) -> FloatModel:
     def calls(samples: Iterable[Sequence[Array]]) -> Iterator[list[Array]]:
-        yield from map(started(exported, options), samples)
+        run = None
+        for sample in samples:
+            run = started(exported, options) if run is None or isinstance(sample, Start) else run
+            yield run(sample)
 
     return calls
 

@@ -128,8 +128,9 @@ def _shift_right(x: Tensor, amount: Tensor, round: bool) -> Tensor:
 
 
 @_evaluates("CAST")
-def _cast(x: Tensor, dtype: DType) -> Tensor:
-    return x.double().round().clamp(*dtype.limits) if x.is_floating_point() and dtype.is_integer else x
+def _cast(x: Tensor, dtype: DType, towards: int = 0) -> Tensor:
+    rounded = {-1: torch.floor, 0: torch.round, 1: torch.ceil}[towards]
+    return rounded(x.double()).clamp(*dtype.limits) if x.is_floating_point() and dtype.is_integer else x
 
 
 @_evaluates("RESCALE")

@@ -187,7 +187,8 @@ def _table(x: Node, *, table: Sequence[int]) -> Result:
 
 
 @define("CAST", 1, ANYTHING, Kind.ELEMENTWISE)
-def _cast(x: Node, *, dtype: DType) -> Result:
+def _cast(x: Node, *, dtype: DType, towards: int = 0) -> Result:
+    """`towards` is not TOSA's. With -1 or 1 a real number is rounded down or up, and quantisation spells that out."""
     ends = {x.dtype, dtype}
     missing = ends == {DType.FP16, DType.BF16} or (BOOL in ends and any(end.is_float for end in ends))
     require(dtype in ANYTHING and len(ends) == 2 and not missing, f"cannot go from {x.dtype} to {dtype}")

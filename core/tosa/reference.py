@@ -1,15 +1,10 @@
 """Arm's own TOSA tools: the reference model, and the validator of profiles."""
 
-import atexit
-import os
-import pickle
 import re
+import signal
 import subprocess
-import sys
 import tempfile
-import threading
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 from importlib.resources import files
 from pathlib import Path
 
@@ -17,58 +12,37 @@ import numpy as np
 
 from ..errors import ArmpipeError, Undefined
 from ..ir.dtypes import Array
+from ..processes import WorkerEnded, Workers
 
-_TURN = threading.Lock()
-_workers: dict[int, "subprocess.Popen[bytes]"] = {}  # By the id of their parent, since a fork needs its own.
+_WORKERS = Workers(Path(__file__).with_name("reference_worker.py"))
+_SECONDS = 3600  # For one sample.
+_DIVIDED_BY_ZERO = (-signal.SIGFPE, 0xC0000094)  # The exit status, and that on Windows.
 
 
 def run(tosa: bytes, inputs: Sequence[Array]) -> list[Array]:
     """The outputs of a TOSA 1.0 file. The model checks only the byte count of each input."""
     buffers = [np.ascontiguousarray(values).view(f"u{values.itemsize}") for values in inputs]  # None holds bfloat16.
-    outputs, status = _ask((tosa, buffers))
-    if status in ("TOSA_UNPREDICTABLE", "SIGFPE"):  # It goes on to divide by a zero that it has found.
+    outputs: list[Array]
+    try:
+        # It goes on after a fault that it has found, and may then write where it should not.
+        outputs, status = _WORKERS.ask(tosa, buffers, seconds=_SECONDS, is_sound=lambda got: got[1] == "TOSA_VALID")
+    except TimeoutError:
+        raise ArmpipeError(f"the TOSA reference model did not finish one sample in {_SECONDS} seconds") from None
+    except WorkerEnded as end:
+        if end.status not in _DIVIDED_BY_ZERO:
+            raise ArmpipeError(
+                f"the TOSA reference model crashed (status {end.status}): an index may be out of range, as when a "
+                "cache is full, or the file may be damaged"
+            ) from None
+        status = "TOSA_UNPREDICTABLE"
+    if status == "TOSA_UNPREDICTABLE":
         raise Undefined(
             "TOSA leaves the result for this input undefined: an index is out of range, "
             "or integer arithmetic overflows or divides by zero"
         )
-    if status.startswith("SIG"):
-        raise ArmpipeError(
-            f"the TOSA reference model crashed ({status}): an index may be out of range, as when a cache is full, "
-            "or the file may be damaged"
-        )
     if status != "TOSA_VALID":
         raise ArmpipeError(f"the TOSA reference model refused the graph: {status}")
     return outputs
-
-
-def _ask(request: tuple[bytes, list[Array]]) -> tuple[list[Array], str]:
-    with _TURN:
-        if os.getpid() not in _workers or _workers[os.getpid()].poll() is not None:  # Ctrl-C ends it too.
-            _stop_worker()
-            command = [sys.executable, "-P", str(Path(__file__).with_name("reference_worker.py"))]
-            one_thread = os.environ | {"OPENBLAS_NUM_THREADS": "1"}  # It forks.
-            _workers[os.getpid()] = subprocess.Popen(
-                command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=one_thread
-            )
-        worker = _workers[os.getpid()]
-        assert worker.stdin and worker.stdout
-        try:
-            pickle.dump(request, worker.stdin)
-            worker.stdin.flush()
-            answer: tuple[list[Array], str] = pickle.load(worker.stdout)
-        except BaseException as error:
-            _stop_worker()  # Its next answer would be to this request.
-            if isinstance(error, EOFError | BrokenPipeError | pickle.UnpicklingError):
-                raise ArmpipeError("the process of the TOSA reference model has ended; try again") from None
-            raise
-        return answer
-
-
-@atexit.register
-def _stop_worker() -> None:
-    if worker := _workers.pop(os.getpid(), None):
-        with suppress(BrokenPipeError), worker:
-            worker.kill()
 
 
 def run_samples(tosa: bytes, inputs: Sequence[Array]) -> list[Array]:

@@ -7,7 +7,6 @@ import numpy as np
 from armpipe import api
 
 INT32 = api.DType.INT32
-NEARLY_HALF = 0.5 - 2.0**-12  # So that a whole number, and above all zero, is safely its own floor.
 DEEPEST = 64  # Operators that `as_integers` looks back through.
 ARITHMETIC = ("ADD", "SUB", "MUL", "MAXIMUM", "MINIMUM", "ABS")
 MOVES = ("RESHAPE", "TRANSPOSE", "SLICE", "TILE", "CONCAT", "REVERSE", "REDUCE_MAX", "REDUCE_MIN", "GATHER", "SELECT")
@@ -19,11 +18,11 @@ def nearest(b: api.Builder, x: api.Node) -> api.Node:
 
 
 def floor(b: api.Builder, x: api.Node) -> api.Node:
-    return nearest(b, b.sub(b.precise(x), NEARLY_HALF))
+    return b.op("CAST", b.precise(x), dtype=INT32, towards=-1)
 
 
 def ceil(b: api.Builder, x: api.Node) -> api.Node:
-    return b.sub(0, nearest(b, b.sub(-NEARLY_HALF, b.precise(x))))
+    return b.op("CAST", b.precise(x), dtype=INT32, towards=1)
 
 
 def trunc(b: api.Builder, x: api.Node) -> api.Node:

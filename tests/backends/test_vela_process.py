@@ -1,6 +1,7 @@
 """Vela's worker: its time limit, its end with its parent, and the cache of its results."""
 
 import os
+import re
 import subprocess
 import sys
 import time
@@ -97,6 +98,39 @@ def test_a_busy_worker_ends_when_its_parent_is_killed(tmp_path):
     script = f"import sys, pathlib, {process.__name__} as p; p.call(sys.argv[2:], pathlib.Path(sys.argv[1]))"
     with subprocess.Popen([sys.executable, "-c", script, tmp_path / "log", *endless(tmp_path)]) as parent:
         wait_until((tmp_path / "log").exists)
-        (worker,) = Path(f"/proc/{parent.pid}/task/{parent.pid}/children").read_text().split()
+        children = Path(f"/proc/{parent.pid}/task/{parent.pid}/children").read_text().split()
         parent.kill()
-    wait_until(lambda: not Path(f"/proc/{worker}/fd/0").exists())
+    assert children
+    wait_until(lambda: not any(Path(f"/proc/{child}/fd/0").exists() for child in children))
+
+
+WITHOUT_POSIX = """
+import os, select, signal, subprocess, sys
+sys.modules["fcntl"] = sys.modules["resource"] = None
+for module, names in ((os, "fork killpg setsid"), (signal, "SIGALRM SIGIO SIGKILL alarm"), (select, "select")):
+    for name in names.split():
+        delattr(module, name)
+"""
+COMPILE = """
+import torch, armpipe
+x, model = torch.randn(16, 1, 8), torch.nn.Linear(8, 4)
+build = armpipe.compile(model, (x[0],), target="ethos-u55-128", calibration=x)
+assert (build.run(x, reference=True)[0] == build.run(x, stream=True)[0]).all()
+"""
+
+
+def test_a_compile_needs_nothing_that_windows_lacks(tmp_path):
+    """Every Python process that it starts runs sitecustomize too. Torch's build for Linux needs those modules."""
+    (tmp_path / "sitecustomize.py").write_text(
+        "import sys\nif sys.argv[0] == '-c':\n    import torch, torch._dynamo, torch.export\n" + WITHOUT_POSIX
+    )
+    variables = os.environ | {"PYTHONPATH": str(tmp_path), "XDG_CACHE_HOME": str(tmp_path)}
+    script = f"import os; assert not hasattr(os, 'fork'){COMPILE}"
+    done = subprocess.run([sys.executable, "-c", script], env=variables, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr
+
+
+def test_no_source_file_names_what_windows_lacks():
+    root, calls = Path(__file__).parents[2], r"import (fcntl|resource|select)\b|os\.(fork|killpg)|SIGALRM|preexec_fn"
+    files = [*root.glob("core/**/*.py"), *root.glob("plugins/**/*.py")]
+    assert files and [file for file in files if re.search(calls, file.read_text())] == []

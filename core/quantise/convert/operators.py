@@ -22,6 +22,7 @@ from .wide import Wide
 
 INT8, INT16, INT32 = DType.INT8, DType.INT16, DType.INT32
 
+_SUBSTEPS = 256
 _WORTH_WIDENING = 1e-3  # Noise that alone would hold the outputs to 30 dB.
 
 
@@ -296,10 +297,18 @@ class _Quantiser(Lookups):
         wide = "int16" in self.b.target.features
         return self.b.like(node, (self.stored(node.inputs[0]) if wide else self.operand(node.inputs[0], INT8)).node)
 
+    def _whole(self, x: QTensor, towards: int) -> Node:
+        """Rounded down, to the nearest or up. The code that is nearest to a whole number stands for that number."""
+        if towards and x.scale < 1:
+            step = max(float(x.scale), 2.0**-17)  # With a finer one too, all codes lie between -1 and 1.
+            offset = towards * round((1 - step) / 2 / step * _SUBSTEPS)
+            x = QTensor(self.b.add(self.widened(x, _SUBSTEPS), offset), step / _SUBSTEPS)
+        return self.b.rescale(x.node, INT32, x.scale) if x.node.dtype is INT32 else self.to(x, QParams(INT32, 1.0)).node
+
     def cast(self, node: Node) -> QTensor | Node:
         (source,) = node.inputs
         if source.dtype.is_float:
-            return self.to(self.stored(source), QParams(INT32, 1.0)).node
+            return self._whole(self.stored(source), node.attrs.get("towards", 0))
         value, seen, dtype = (
             QTensor(self.exact[source], 1.0),
             self.plan.statistics[node],

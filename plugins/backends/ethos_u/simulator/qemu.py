@@ -1,9 +1,7 @@
 """QEMU's Cortex-M55, driven through GDB's remote protocol on its standard input and output."""
 
 import os
-import select
 import struct
-import subprocess
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -20,12 +18,8 @@ _CONSOLE, _LOG = "console.txt", "qemu.txt"
 class Machine:
     """A stopped machine. It runs only inside `resume`."""
 
-    def __init__(
-        self, process: "subprocess.Popen[bytes]", folder: Path, symbols: dict[str, int], deadline: Deadline
-    ) -> None:
-        assert process.stdin and process.stdout
-        self._to, self._from = process.stdin, process.stdout
-        self._folder, self._deadline = folder, deadline
+    def __init__(self, process: api.Process, folder: Path, symbols: dict[str, int]) -> None:
+        self._to, self._from, self._folder = process.to, process.back, folder
         self._received = b""
         self._breakpoints: dict[int, str] = {}
         self._symbols = symbols
@@ -85,10 +79,9 @@ class Machine:
     def _ask(self, request: str) -> str:
         self._send(f"${request}#{sum(request.encode()) % 256:02x}")
         while (end := self._received.find(b"#")) < 0 or len(self._received) < end + 3:
-            if select.select([self._from], [], [], self._deadline.left())[0]:
-                if not (more := os.read(self._from.fileno(), 1 << 16)):
-                    raise self._ended()
-                self._received += more
+            if not (more := os.read(self._from.fileno(), 1 << 16)):
+                raise self._ended()
+            self._received += more
         reply, self._received = self._received[:end].partition(b"$")[2].decode(), self._received[end + 3 :]
         self._send("+")
         if len(reply) == 3 and reply.startswith("E"):
@@ -100,7 +93,7 @@ class Machine:
         try:
             while data:
                 data = data[os.write(self._to.fileno(), data) :]
-        except BrokenPipeError:
+        except OSError:
             raise self._ended() from None
 
     def _ended(self) -> api.ArmpipeError:
@@ -116,5 +109,5 @@ def booted(image: Path, folder: Path, deadline: Deadline) -> Iterator[Machine]:
     symbols = {name: int(address, 16) for address, _, name in rows}
     command = [QEMU, "-machine", "mps3-an547", "-kernel", str(image.absolute()), "-S", "-gdb", "stdio"]
     command += ["-display", "none", "-monitor", "none", "-nic", "none", "-serial", f"file:{_CONSOLE}"]
-    with (folder / _LOG).open("wb") as log, started(command, folder, log) as process:
-        yield Machine(process, folder, symbols, deadline)
+    with (folder / _LOG).open("wb") as log, started(command, folder, deadline, stderr=log) as process:
+        yield Machine(process, folder, symbols)
