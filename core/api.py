@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from .config import limits
 from .config.boards import BoardSpec
 from .config.targets import ETHOS_U, FLOAT, QUANTISED, TOSA_0_80, TOSA_1_0, U55, U65, U85, VGF, Capabilities, Target
 from .errors import ArmpipeError, Declined, Rejected
@@ -33,11 +34,21 @@ from .extension.records.formats import (
     State,
     Task,
 )
+from .extension.records.importers import (
+    Aten,
+    FileInput,
+    FileMethod,
+    Importer,
+    Runner,
+    Translated,
+    Translation,
+    Variable,
+)
 from .extension.records.operators import ANY_TYPE, FLOATS, INTEGERS, Kernel, Rewrite, SupportCheck, Visitor
 from .hookspecs import hookimpl
 from .ir.allocation import Lifetime, allocate
 from .ir.dtypes import Array, DType
-from .ir.graph import Graph, Node, Origin
+from .ir.graph import DEQUANTISE, QUANTISE, Graph, Node, Origin, graph_input
 from .ir.guards import Term, input_ranges
 from .ir.ports import Port
 from .processes import Process, WorkerEnded, Workers
@@ -47,10 +58,12 @@ from .tosa.writer import write as write_tosa
 
 __all__ = [
     "ANY_TYPE",
+    "DEQUANTISE",
     "ETHOS_U",
     "FLOAT",
     "FLOATS",
     "INTEGERS",
+    "QUANTISE",
     "QUANTISED",
     "TOSA_0_80",
     "TOSA_1_0",
@@ -60,6 +73,7 @@ __all__ = [
     "VGF",
     "ArmpipeError",
     "Array",
+    "Aten",
     "Backend",
     "Board",
     "BoardSpec",
@@ -71,10 +85,13 @@ __all__ = [
     "DType",
     "Declined",
     "Estimate",
+    "FileInput",
+    "FileMethod",
     "Firmware",
     "Form",
     "Format",
     "Graph",
+    "Importer",
     "Job",
     "Kernel",
     "Lifetime",
@@ -94,6 +111,7 @@ __all__ = [
     "Resident",
     "Rewrite",
     "Routine",
+    "Runner",
     "Schedule",
     "Slot",
     "State",
@@ -101,14 +119,19 @@ __all__ = [
     "Target",
     "Task",
     "Term",
+    "Translated",
+    "Translation",
+    "Variable",
     "Visitor",
     "WorkerEnded",
     "Workers",
     "allocate",
     "aten",
     "constant_indices",
+    "graph_input",
     "hookimpl",
     "input_ranges",
+    "limits",
     "pairs",
     "per_axis",
     "run_tosa",

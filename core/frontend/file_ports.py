@@ -121,7 +121,10 @@ def shape_of(port: FileInput, ports: Sequence[FileInput], known: Mapping[str, Sh
     return tuple(shape)
 
 
-def paired_inputs(given: Iterable[str]) -> set[str]:
+def paired_inputs(given: Sequence[str], ports: Sequence[FileInput]) -> set[str]:
+    """Those that may turn out to be state, for which the samples have no array."""
+    if list(given) == [_EVIDENT]:
+        return {port.name for port in ports[1:]}
     return {name.strip() for text in given for name in text.rpartition("=")[::2]}
 
 

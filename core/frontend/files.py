@@ -167,7 +167,7 @@ def imported_methods(path: Path, importer: Importer, reading: Reading) -> dict[s
     for name, method in methods.items():
         is_by_method = isinstance(reading.samples, Mapping) and not methods.keys().isdisjoint(reading.samples)
         samples = reading.samples.get(name) if is_by_method else reading.samples
-        paired = file_ports.paired_inputs(options.state or ())
+        paired = file_ports.paired_inputs(options.state or (), method.inputs)
         free = [port for port in method.inputs if port.name not in fixed and port.name not in paired]
         found[name] = Imported(path, method, table, options, file_ports.sample_shapes(samples, free) | shapes, fixed)
     return found

@@ -1,0 +1,1 @@
+"""Model files other than PyTorch's own."""
