@@ -23,8 +23,10 @@ from .extension.registry import Registry
 from .ir.dtypes import Array
 from .ir.ports import Port
 from .report import page
+from .report.costs import by_module
 from .report.summary import summary
 from .runtime import calling, runner
+from .runtime.accuracy.parts import OutputPart
 from .runtime.evaluation import Metric, evaluate
 from .runtime.execution import Engine, executor, has_stream
 from .runtime.methods import Methods, carried, chosen, files_of, methods_of
@@ -66,7 +68,7 @@ class Build:
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Build":
-        return cls(*folder.read(Path(path)))
+        return cls(*folder.read(Path(path), _shown))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the build as a folder, in place of an earlier one."""
@@ -132,6 +134,10 @@ class Build:
         return executor(chosen(self.report, method), self.files, backend_of(self), engine)
 
 
+def _shown(report: Report) -> object:
+    return summary(report), [(summary(own), by_module(own)) for own in methods_of(report).values()]
+
+
 def evaluated(
     build: Build,
     method: str | None,
@@ -146,7 +152,8 @@ def evaluated(
     report, fixed, execute = build._runnable(method, stream, reference)
     compiled = partial(runner.calls, report, fixed, execute=execute)
     beside = None if model is None else model_beside(model, report, build.files)
-    result = evaluate(data, compiled, beside, [port["model_name"] for port in model_outputs(report)], metric)
+    names, parts = [port["model_name"] for port in model_outputs(report)], report["output_parts"]
+    result = evaluate(data, compiled, beside, names, list(map(OutputPart.from_json, parts)), metric)
     result["stream"] = stream
     report.update(with_evaluation(report, result))
     try:
@@ -184,7 +191,7 @@ def dataset_for(
 
 def _preprocessing(method: Report, stated: samples.Preprocessing | None) -> samples.Preprocessing:
     """What the build recorded, but for what is stated now. A header is one file's own."""
-    recorded = method.get("preprocessing", {}) | {"header": None}
+    recorded = method["preprocessing"] | {"header": None}
     how = samples.Preprocessing.of(recorded | (stated.to_json() if stated else {}))
     return replace(how, has_state=bool(method["state"]))
 
@@ -196,7 +203,7 @@ def backend_of(build: Build) -> Backend:
 
 def with_formats_of(plugins: Registry, build: Build, formats: str | Iterable[str], name: str | None = None) -> Build:
     report, backend = build.report, backend_of(build)
-    name, earlier = identifier(name or report.get("name", "")), report.get("emitted", {})
+    name, earlier = identifier(name or report["name"]), report["emitted"]
     files, emitted, requirements = with_formats(report, build.files, backend, earlier, formats, name, plugins)
     report = with_firmware(report, name, emitted, files, requirements, driver_of(report, files, backend))
     return built_by(backend, report, files)

@@ -9,6 +9,8 @@ from .ir.graph import Origin
 class ArmpipeError(Exception):
     """A failure that the user can act on. The message names the cause and the remedy."""
 
+    method: str | None = None  # The one that was being compiled or called.
+
 
 class Declined(ArmpipeError):
     """An operator cannot be lowered for this target, so its layer stays on the CPU."""
@@ -27,7 +29,7 @@ class PluginError(ArmpipeError):
 
 
 class Rejected(ArmpipeError):
-    """Layers that were lowered turn out not to suit the target. The compile starts again with them on the CPU."""
+    """Layers that were lowered turn out not to suit the target. The search then places them on the CPU."""
 
     def __init__(self, reasons: dict[Origin, str]) -> None:
         super().__init__("; ".join(f"{origin}: {reason}" for origin, reason in reasons.items()))

@@ -44,7 +44,13 @@ def as_module(model):
 
 
 def compiled(model, *columns, target, **options):
-    """The build of a module or function. Each column holds one input's samples."""
+    """The build of a module or function. Each column holds one input's samples.
+
+    Without a goal it is the plain build, so that widening cannot hide a fault. `min_sqnr=None` gives the default.
+    """
+    if not options.keys() & {"min_sqnr", "max_top1_drop", "metric", "compress", "latency"}:
+        options["min_sqnr"] = 0
+    options = {key: value for key, value in options.items() if value is not None}
     example = tuple(column[0].clone() for column in columns)
     return armpipe.compile(as_module(model), example, target=target, calibration=columns, **options)
 

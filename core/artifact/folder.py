@@ -9,20 +9,20 @@ import itertools
 import json
 import os
 import shutil
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from ..config.recipe import FILE as RECIPE
 from ..errors import ArmpipeError
 from ..ir.ports import Port
-from ..report.costs import by_module
-from ..report.summary import summary
+from ..runtime.accuracy.parts import OutputPart
 from ..runtime.methods import files_of
 from .checksums import checksums, digest, first_change
 from .manifest import REPORT, files_named, is_plain_name
 from .schema import FORMAT, Report
+from .upgrade import upgraded
 
 _LOCK, _DRAFT, _READY = ".armpipe-lock", ".armpipe-draft", ".armpipe-ready"
 _CLUTTER = {".DS_Store", ".gitignore", ".gitkeep", "Thumbs.db", "desktop.ini", "lost+found"}
@@ -63,13 +63,16 @@ def _damaged(path: Path, error: Exception) -> ArmpipeError:
     return ArmpipeError(f"{path} is damaged, or not armpipe's ({cause}); compile again into an empty or new folder")
 
 
-def read(folder: Path) -> tuple[Report, dict[str, bytes]]:
+def read(folder: Path, shown: Callable[[Report], object]) -> tuple[Report, dict[str, bytes]]:
+    """`shown` puts a report into words, and so meets any damage that a command would."""
     with locked(folder):
         report = read_report(folder)
         try:
             files = {name: (folder / name).read_bytes() for name in report["files"]}
+            stored, report = report, cast(Report, upgraded(dict(report)))
             _check_references(report, files)
-            if change := first_change(report, files):
+            shown(report)
+            if change := first_change(stored, files):
                 name, sign = change
                 raise ArmpipeError(f"{folder / name} is damaged, or was edited ({sign}); restore it, or compile again")
         except OSError as error:
@@ -82,18 +85,15 @@ def read(folder: Path) -> tuple[Report, dict[str, bytes]]:
 
 def _check_references(report: Mapping[str, Any], files: Mapping[str, bytes]) -> None:
     """Look up what `run`, `emit` and `explain` will."""
-    emitted = report.get("emitted", {})
-    texts = report.get("name", ""), *report.get("requirements", {}).values(), *(x for y in emitted.values() for x in y)
+    emitted = report["emitted"]
+    texts = report["name"], *report.get("requirements", {}).values(), *(x for y in emitted.values() for x in y)
     if not all(isinstance(text, str) for text in texts):
         raise ValueError("its name, its requirements or its emitted files are not text")
     if "methods" in report:
-        summary(report)
         for own in report["methods"].values():
             _check_references(own, files_of(own, files))
         return
-    if "layers" in report or "operators" in report:
-        summary(report)
-        by_module(report)
+    list(map(OutputPart.from_json, report["output_parts"]))
     partitions = [report["partitions"][step["partition"]] for step in report["steps"] if "op" not in step]
     for part in (report, *partitions):
         for entry in (*part["inputs"], *part["outputs"], *part.get("state", ())):

@@ -76,18 +76,6 @@ def _unshaped(node: Node) -> Node:
     return _unshaped(node.inputs[0]) if node.op == "tosa.RESHAPE" else node
 
 
-def is_linked(assembly: Assembly) -> bool:
-    return "state_span" in assembly.manifest
-
-
-def as_if_linked(assembly: Assembly, request: Request) -> Assembly:
-    """With about the RAM that it will take, for a budget. Until it is linked, each state is there three times."""
-    if not (request.backend.link and assembly.schedule):
-        return assembly
-    state = sum(Port.from_json(entry).nbytes for entry in assembly.manifest["state"])
-    return replace(assembly, costs=assembly.costs | {"ram_bytes": max(assembly.costs["ram_bytes"] - 2 * state, state)})
-
-
 def _with_own_files(assembly: Assembly, stem: str) -> Assembly:
     files = {f"{stem}.{name}": content for name, content in assembly.partition_files.items()}
 

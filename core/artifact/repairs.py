@@ -17,7 +17,7 @@ class Repaired:
     repair: Repair
 
 
-def entries(repairs: Sequence[Repaired]) -> tuple[list[RepairEntry], dict[str, bytes]]:
+def entries(repairs: Sequence[Repaired], prefix: str = "") -> tuple[list[RepairEntry], dict[str, bytes]]:
     """The report's rows, and the files that they name."""
     rows: list[RepairEntry] = [
         {
@@ -25,7 +25,7 @@ def entries(repairs: Sequence[Repaired]) -> tuple[list[RepairEntry], dict[str, b
             "op": each.repair.origin.op,
             "fault": each.fault,
             "remedy": each.repair.remedy,
-            "tosa": f"fault{index}.tosa",
+            "tosa": f"{prefix}fault{index}.tosa",
         }
         for index, each in enumerate(repairs)
     ]

@@ -1,8 +1,9 @@
 """What a whole build costs: the target's estimates, and the plan of the firmware around them."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
-from ..extension.records.formats import Schedule
+from ..extension.records.formats import NpuStep, Schedule
 from ..extension.request import Request
 from ..ir import guards
 from .assemble import Assembly
@@ -39,6 +40,29 @@ def with_costs(assembly: Assembly, request: Request) -> Assembly:
     if (latency := request.milliseconds(costs["cycles"], costs["cpu_cycles"])) is not None:
         costs["latency_ms"] = latency
     return replace(assembly, costs=costs, schedule=schedule)
+
+
+def total_costs(assemblies: Sequence[Assembly]) -> Costs:
+    """Of linked methods. The cycles are those of one call of each."""
+    each = [assembly.costs for assembly in assemblies]
+    if len(each) == 1 or not all(each):
+        return each[0] if all(each) else {}
+    costs: Costs = {
+        "cycles": sum(own["cycles"] for own in each),
+        "cpu_cycles": sum(own["cpu_cycles"] for own in each),
+        "ram_bytes": max(own["ram_bytes"] for own in each),
+        "flash_bytes": sum(own["flash_bytes"] for own in each),
+        "cpu_flash_bytes": 0,
+    }
+    if all("latency_ms" in own for own in each):
+        costs["latency_ms"] = sum(own["latency_ms"] for own in each)
+    if schedules := [assembly.schedule for assembly in assemblies if assembly.schedule]:
+        jobs = [task.step for schedule in schedules for task in schedule.tasks if isinstance(task.step, NpuStep)]
+        stored = {content for job in jobs for content in (job.commands, job.weights)}
+        costs["ram_bytes"] = max(x.arena_bytes for x in schedules) + max(x.cache_bytes for x in schedules)
+        costs["cpu_flash_bytes"] = table_bytes(*schedules)
+        costs["flash_bytes"] = sum(map(len, stored)) + costs["cpu_flash_bytes"]
+    return costs
 
 
 def table_bytes(*schedules: Schedule) -> int:

@@ -51,7 +51,6 @@ class Accuracy(Figures):
     samples: int
     held_out: bool
     random_data: bool
-    order_db: NotRequired[float]
 
 
 class Evaluation(TypedDict, total=False):
@@ -59,7 +58,7 @@ class Evaluation(TypedDict, total=False):
     top1: float
     float_top1: float
     wrong: list[str]
-    agreement: float
+    agreement: float | None  # None for an output that decides nothing.
     sqnr_db: float
     by_output: list[float]
     worst_part: Worst | None
@@ -69,8 +68,8 @@ class Evaluation(TypedDict, total=False):
     stream: bool
 
 
-class Trial(TypedDict):
-    """A build that --compress tried."""
+class TrialEntry(TypedDict):
+    """A compressed build that the search tried."""
 
     cycles: int
     flash_bytes: int
@@ -79,7 +78,7 @@ class Trial(TypedDict):
     chosen: bool
 
 
-class Search(TypedDict):
+class SearchEntry(TypedDict):
     goal: float
     unit: str
     before: float
@@ -89,7 +88,7 @@ class Search(TypedDict):
     cycles_before: NotRequired[int]
     rescue: NotRequired[bool]
     samples: NotRequired[int]
-    trials: NotRequired[list[Trial]]
+    trials: NotRequired[list[TrialEntry]]
     digest: str
 
 
@@ -161,9 +160,10 @@ class Report(Manifest, Costs, OnBoard, AsMethod, Delivered):
     timeline: NotRequired[list[Turn]]
     notices: list[str]
     preprocessing: NotRequired[dict[str, Any]]
+    output_parts: list[dict[str, Any]]  # As `OutputPart.to_json` gives them.
     accuracy: Accuracy | None
     evaluation: Evaluation | None
-    search: Search | None
+    search: SearchEntry | None
     verification: Verification | None
     seconds: dict[str, float]
     emitted: dict[str, list[str]]

@@ -64,12 +64,18 @@ def compile_command(
     random_calibration: Annotated[bool, _accuracy("Calibrate on noise.", "--random-calibration")] = False,
     recipe: Annotated[Path | None, _accuracy("A TOML file of options and of settings by layer.")] = None,
     quantize: Annotated[bool, _accuracy("Quantise for a target that has floats too.", "--quantize")] = False,
-    activations: Annotated[str | None, _accuracy("Default: int8, or wider if ruined.", metavar="int8|int16")] = None,
+    activations: Annotated[
+        str | None, _accuracy("Default: int8, and int16 where needed.", metavar="int8|int16")
+    ] = None,
     weights: Annotated[str | None, _accuracy("Default: int8.", metavar="int8|int4|int16")] = None,
     per_channel: Annotated[bool | None, _accuracy("Scales of weights.", "--per-channel/--per-tensor")] = None,
-    min_sqnr: Annotated[float | None, _accuracy("Widen the layers that it takes to reach this.", metavar="DB")] = None,
+    min_sqnr: Annotated[float | None, _accuracy("The accuracy to reach. 0 accepts any.", metavar="DB")] = None,
     labels: Annotated[Path | None, _accuracy("A class for each calibration sample, as .npy or text.")] = None,
     max_top1_drop: Annotated[float | None, _accuracy("Or to stay this near the float top-1.", metavar="POINTS")] = None,
+    output_kind: Annotated[
+        list[str] | None,
+        _accuracy("What an output is for: values, relative, logits or probabilities.", metavar="[NAME=]KIND[:AXIS]"),
+    ] = None,
     compress: Annotated[bool, _speed("The cheapest build that keeps the accuracy goal.", "--compress")] = False,
     weight_loss_db: Annotated[float | None, _speed("SQNR to spend on smaller weights. Default: 0.25.")] = None,
     optimise: Annotated[str | None, _speed("Fewest cycles, or least RAM.", metavar="speed|size")] = None,
@@ -78,6 +84,7 @@ def compile_command(
     ram: Annotated[str | None, _board("A budget, such as 256KiB.", metavar="SIZE")] = None,
     flash: Annotated[str | None, _board("A budget, such as 2MiB.", metavar="SIZE")] = None,
     sram_weights: Annotated[str | None, _board("The most weights to keep in SRAM, or 0.", metavar="SIZE")] = None,
+    latency: Annotated[str | None, _board("A budget for one call, such as 30ms.", metavar="TIME")] = None,
     vela_config: Annotated[Path | None, _board("A vendor's Vela .ini file.")] = None,
     system_config: Annotated[str | None, _board("A system's name in that file.")] = None,
     memory_mode: Annotated[str | None, _board("A memory mode's name in that file.")] = None,
@@ -140,8 +147,16 @@ def check_command(
     Example: armpipe check model.pt2 --board himax-we2
     """
     # Placement does not depend on the searches, and budgets cannot be judged without them.
-    quick = {"effort": 0, "weight_loss_db": 0, "compress": False, "strict": False, "emit": (), "dump": ()}
-    quick |= dict.fromkeys(("min_sqnr", "max_top1_drop", "board", "cpu", "ram", "flash", "image_mean", "image_std"))
+    quick = {
+        "effort": 0,
+        "min_sqnr": 0,
+        "weight_loss_db": 0,
+        "compress": False,
+        "strict": False,
+        "emit": (),
+        "dump": (),
+    }
+    quick |= dict.fromkeys(("max_top1_drop", "latency", "board", "cpu", "ram", "flash", "image_mean", "image_std"))
     given = {"quantize": quantize, "disable_plugins": disable_plugins, "method": method, "sizes": sizes}
     flags = {key: value for key, value in given.items() if value}
     plugins = registry.installed()

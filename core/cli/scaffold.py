@@ -121,7 +121,7 @@ def _known(op: str, imports: str) -> dict[str, Any]:
     if example and is_unary and not rivals and examples.results_of(example, example.args)[0].is_floating_point():
         return facts | {"start": "table"}
     try:
-        trial = checking.Trial(example) if example else None
+        trial = checking.Case(example) if example else None
     except ArmpipeError:  # The guessed call cannot be exported.
         trial, facts["arguments"] = None, ""
     statuses = {

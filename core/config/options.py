@@ -26,6 +26,7 @@ _CHOICES: dict[str, Sequence[object]] = {
         (True, False),
     ),
 }
+_KINDS = ("values", "relative", "logits", "probabilities")
 _UNITS = {"": 1, "b": 1, "k": 2**10, "kib": 2**10, "kb": 2**10, "m": 2**20, "mib": 2**20, "mb": 2**20}
 
 
@@ -53,6 +54,7 @@ class Options:
     metric: Callable[[list[Any], list[Any]], float] | None = None  # or until metric(float outputs, compiled ones)
     min_metric: float | None = None  # reaches this.
 
+    output_kind: Sequence[str] = ()  # What outputs are for, each as [NAME=]KIND[:AXIS], where the graph misleads.
     compress: bool = False  # Prune, factor and coarsen layers as far as the goal above, or a default one, allows.
     optimise: str = "speed"
     effort: int = 1  # How long Vela is asked for cheaper forms and schedules.
@@ -60,6 +62,7 @@ class Options:
     cpu: str | None = None  # The core beside the NPU. Naming it lets work move there where that is faster.
     ram: int | str | None = None  # Budgets, in bytes or as "256KiB".
     flash: int | str | None = None
+    latency: float | str | None = None  # Of each call, in milliseconds or as "500us".
     sram_weights: int | str | None = None  # The most bytes of weights to keep in a board's SRAM.
     vela_config: str | os.PathLike[str] | None = None  # A vendor's Vela .ini file.
     system_config: str | None = None  # Names of sections in that file.
@@ -96,7 +99,11 @@ class Options:
         require_known(given, [field.name for field in fields(cls)], "there is no option")
         # None is as good as not given, and NumPy's numbers become Python's, which a recipe can hold.
         given = {key: _plain(value) for key, value in given.items() if value is not None}
-        listed = {key: _words(x) for key, x in given.items() if key in ("emit", "dump", "disable_plugins", "sizes")}
+        listed = {
+            key: _words(x)
+            for key, x in given.items()
+            if key in ("emit", "dump", "disable_plugins", "sizes", "output_kind")
+        }
         listed |= {key: tuple(map(str.lower, listed[key])) for key in listed.keys() & {"emit", "dump"}}
         if (method := given.get("method")) is not None:
             listed["method"] = tuple(map(str, method if _is_list(method) else [method]))
@@ -132,6 +139,8 @@ class Options:
         options.budgets()
         parse_size("sram_weights", options.sram_weights)
         options.lengths()
+        options.output_kinds()
+        options.milliseconds()
         return options
 
     def lengths(self) -> list[tuple[int, ...]]:
@@ -140,18 +149,37 @@ class Options:
             raise ArmpipeError(f"sizes must be such as 96 or, for two dynamic axes, 96x128, not {wrong[0]!r}")
         return list(dict.fromkeys(tuple(map(int, str(size).split("x"))) for size in self.sizes or ()))
 
+    def output_kinds(self) -> dict[str, tuple[str, int | None]]:
+        """The kind and the class axis by the output's name. "" is every output."""
+        kinds = {}
+        for text in self.output_kind:
+            if not (parts := re.fullmatch(rf"(?:(.+)=)?({'|'.join(_KINDS)})(?::(-?\d))?", text)):
+                raise ArmpipeError(f"output_kind must be {', '.join(_KINDS)}, or such as mask=logits:1, not {text!r}")
+            kinds[parts[1] or ""] = parts[2], int(parts[3]) if parts[3] else None
+        return kinds
+
     @property
     def has_goal(self) -> bool:
-        return (self.min_sqnr, self.max_top1_drop, self.metric) != (None, None, None)
+        """--min-sqnr 0 is none: it accepts anything."""
+        return (self.min_sqnr or 0) > 0 or (self.max_top1_drop, self.metric) != (None, None)
 
     def quickest(self) -> "Options":
         """For a build that a search only prices."""
-        return replace(self, effort=0, ram=None, flash=None)
+        return replace(self, effort=0, optimise="speed", ram=None, flash=None)
 
     @property
     def board_spec(self) -> "BoardSpec | None":
         """The board, once it has been looked up."""
         return None if isinstance(self.board, str | os.PathLike) else self.board
+
+    def milliseconds(self) -> float:
+        """The time that one call may take."""
+        if self.latency is None:
+            return math.inf
+        parts = re.fullmatch(r"(\d*\.?\d+(?:e-\d+)?)\s*(ms|us|µs|s|)", str(self.latency).strip().lower())
+        if not parts or not float(parts[1]):
+            raise ArmpipeError(f"latency must be a time such as 30ms, 500us or 0.5s, not {self.latency!r}")
+        return float(parts[1]) * {"s": 1000, "ms": 1, "": 1}.get(parts[2], 0.001)
 
     def budgets(self) -> tuple[float, float]:
         """The bytes of RAM and of flash that the model may take."""

@@ -9,20 +9,30 @@ class Progress:
     def __init__(self, show: Callable[[str], None] = lambda _: None) -> None:
         self._show = show
         self._started = self._lowering_since = time.perf_counter()
-        self._apart = 0.0
+        self._apart, self._trials, self._label = 0.0, 0, ""
 
     def start_lowering(self) -> None:
         self._lowering_since, self._apart = time.perf_counter(), 0.0
 
     @contextmanager
-    def stage(self, doing: str, *, lowering: bool = True) -> Iterator[None]:
-        """`lowering` is false for time inside other tools and for the self-check."""
-        self._show(doing)
-        began = time.perf_counter()
+    def trial(self) -> Iterator[None]:
+        """One run of the line. From the second on, each stage says which it belongs to."""
+        self._trials += 1
+        self._label = f"trial {self._trials}: " * (self._trials > 1)
         try:
             yield
         finally:
-            self._apart += 0 if lowering else time.perf_counter() - began
+            self._label = ""
+
+    @contextmanager
+    def stage(self, doing: str, *, lowering: bool = True) -> Iterator[None]:
+        """`lowering` is false for time inside other tools and for the self-check."""
+        self._show(self._label + doing)
+        began, apart = time.perf_counter(), self._apart
+        try:
+            yield
+        finally:
+            self._apart = self._apart if lowering else apart + time.perf_counter() - began
 
     def seconds(self) -> dict[str, float]:
         now = time.perf_counter()

@@ -26,7 +26,7 @@ SECTIONS = {
     **dict.fromkeys(("inputs", "outputs"), ("activations", *_PIN)),
 }
 # The search's result is stored in its place, and the rest are choices for one compile.
-_NOT_STORED = {"min_sqnr", "max_top1_drop", "metric", "min_metric", "compress", "dump", "plugins", "verify"}
+_NOT_STORED = {"max_top1_drop", "metric", "min_metric", "compress", "dump", "plugins", "verify"}
 
 
 @dataclass(frozen=True)

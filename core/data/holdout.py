@@ -1,15 +1,16 @@
-"""Keeping some samples from calibration, so that the self-check meets data that nothing was fitted to."""
+"""A compile's samples, and picking some of them."""
 
+import hashlib
 import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 
 from ..ir.dtypes import Array
 from .arrays import Samples, starts_of
 
-_SHARE = 8  # One in so many is held out.
 _LOUD = 8.0  # Times the peak of all but a few samples, which costs those three bits.
 
 
@@ -27,6 +28,10 @@ class Data:
         """The index of the first sample of each recording or sequence."""
         return starts_of(self.samples)
 
+    @property
+    def recordings(self) -> list[range]:
+        return [range(*ends) for ends in pairwise((*self.starts, len(self)))]
+
     def __len__(self) -> int:
         return len(self.samples[0]) if self.samples else 1
 
@@ -40,14 +45,16 @@ def spread(indices: Sequence[int], count: int) -> list[int]:
     return [indices[(step + 1) * len(indices) // count - 1] for step in range(count)]
 
 
-def held_out(data: Data, most: int) -> list[int]:
-    """Never the sample with an input's lowest or highest value, which may be there to set its range."""
-    ends = [_ends(column) for column in data.samples if column.dtype.kind == "f"]
-    kept = {int(np.abs(each).max(1).argmax()) for each in ends}
-    if len(data) >= _SHARE:
-        kept |= {int(index) for each in ends for index in (each[:, 0].argmin(), each[:, 1].argmax())}
-    others = [index for index in range(len(data)) if index not in kept]
-    return spread(others, min(max(len(data) // _SHARE, 1), most, len(data) - 1))
+def peaks(columns: Samples, count: int) -> Array:
+    """[samples, real inputs]"""
+    found = [np.abs(_ends(column)).max(1) for column in columns if column.dtype.kind == "f"]
+    return np.array(found, np.float64).reshape(-1, count).T
+
+
+def distinct(columns: Samples) -> list[int]:
+    """The first of each set of equal samples."""
+    digests = [hashlib.sha256(b"".join(x.tobytes() for x in sample)).digest() for sample in zip(*columns, strict=True)]
+    return sorted({digest: index for index, digest in reversed(list(enumerate(digests)))}.values()) or [0]
 
 
 def loud_samples(data: Data, input_names: Sequence[str]) -> list[str]:
@@ -63,7 +70,7 @@ def loud_samples(data: Data, input_names: Sequence[str]) -> list[str]:
             which = ", ".join(data.name(int(index)) for index in order[: min(count, 3)]) + " and more" * (count > 3)
             notices.append(
                 f"in the input {name}, calibration sample {which} is {steps.max():.0f} times as loud as any other, and "
-                "sets the scales for all. Remove it if it is a mistake; if not, --activations int16 has room for both"
+                "sets the scales for all. Remove it if it is a mistake"
             )
     return notices
 

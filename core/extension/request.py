@@ -75,4 +75,7 @@ class Request:
             more = f"--ram is more than the {named.ram_bytes:,} bytes that {named.name} has in one piece"
             notices = (*board.notices, *[more] * (options.budgets()[0] > named.ram_bytes))
             board = replace(board, files=files, notices=notices)
-        return cls(target, backend, replace(recipe, options=options), board, plugins, host)
+        request = cls(target, backend, replace(recipe, options=options), board, plugins, host)
+        if options.latency is not None and request.milliseconds(0, 0) is None:
+            raise ArmpipeError(f"--latency needs a clock, and {target.name} has none; name a board with --board")
+        return request

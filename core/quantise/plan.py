@@ -117,8 +117,14 @@ class Plan:
             self.forced[node] = QParams(dtype, node.attrs["scale"], int(node.attrs["zero_point"] + shift))
             return self.forced[node]
         dtype = self.precisions.holds[node]
+        is_exact = self.statistics[node].grid is not None
         for user in self.users[node]:
-            if not user.dtype.is_float or user.op == "tosa.GATHER" or runs_on_cpu(user):
+            if (
+                (is_exact and user.op != "prim.PIN")
+                or not user.dtype.is_float
+                or user.op == "tosa.GATHER"
+                or runs_on_cpu(user)
+            ):
                 continue
             if self.is_private(node) and (factor := positive_factor(user)):
                 theirs = self.qparams(user, dtype)

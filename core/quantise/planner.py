@@ -27,6 +27,8 @@ def make_plan(
 
 def make_plans(methods: Sequence[tuple[Calibrated, Schemes]], target: Target) -> list[Plan]:
     """For methods that were calibrated together. A state has one scale, and a weight the finest step that any asks."""
+    if len(methods) == 1:
+        return [make_plan(*methods[0], target)]
     shared = _shared_state([Plan(*method, target) for method in methods if method[0].state_count])
     plans = [make_plan(*method, target, shared) for method in methods]
     factors: dict[WeightQuantiser, list[float]] = defaultdict(list)

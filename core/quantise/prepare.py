@@ -1,6 +1,6 @@
 """Preparing a graph for quantisation: one pass over the data to transform it, and one to calibrate the result."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from ..ir.dtypes import Array
@@ -11,6 +11,7 @@ from ..passes.optimise.algebra import has_fixed_weights
 from ..passes.optimise.tables import fuse_tables
 from .calibrate import sensitivity
 from .calibrate.channels import ChannelStatistics, observe_channels
+from .calibrate.ends import mark_ends
 from .calibrate.observers import Statistics, collect_statistics
 from .config import Schemes
 from .precision.assign import assign_precisions
@@ -45,10 +46,7 @@ class Subject:
     samples: Sequence[Array]
     schemes: Schemes
     state_count: int
-
-
-def calibrate(graph: Graph, samples: Sequence[Array], editor: Editor, schemes: Schemes, state_count: int) -> Calibrated:
-    return calibrate_together([Subject(graph, samples, schemes, state_count)], editor)[0]
+    fillers: Mapping[int, float]  # Of the outputs that are masked.
 
 
 def calibrate_together(subjects: Sequence[Subject], editor: Editor) -> list[Calibrated]:
@@ -69,6 +67,7 @@ def calibrate_together(subjects: Sequence[Subject], editor: Editor) -> list[Cali
     }
     results = []
     for graph, each, statistics, own, loops in zip(graphs, subjects, seen, convs, slow, strict=True):
+        mark_ends(graph, each.samples, each.state_count, each.fillers, statistics)
         weights = {weight: quantisers[firsts.get(weight, weight)] for weight in own}
         few = sensitivity.few_of(graph, each.samples)
         gains = sensitivity.measure(graph, few)

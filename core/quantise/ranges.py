@@ -15,7 +15,7 @@ from .sharing import only_picks, only_selects, positive_factor
 
 
 def propagate_ranges(graph: Graph, statistics: Statistics, precisions: Precisions) -> dict[Node, Range]:
-    clip_ranges = dict.fromkeys(graph.outputs, UNBOUNDED)
+    clip_ranges = {x: statistics.tensors[x].limits if x in statistics.tensors else UNBOUNDED for x in graph.outputs}
     for node in reversed(graph.nodes()):
         if "low_in_8_bits" in node.attrs and precisions.holds[node] is DType.INT8:
             low, high = clip_ranges.get(node, UNBOUNDED)

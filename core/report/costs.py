@@ -36,14 +36,14 @@ def macs_per_cycle(report: Mapping[str, Any]) -> int:
 
 
 def deepest(report: Mapping[str, Any]) -> int:
-    return max((layer.get("module", "").count(".") + 1 for layer in report["layers"]), default=1)
+    return max((layer["module"].count(".") + 1 for layer in report["layers"]), default=1)
 
 
 def by_module(report: Mapping[str, Any], depth: int | None = None) -> list[Cost]:
     """In the order of work, with module paths cut to `depth` parts. A call outside any module stands alone."""
     groups: dict[str, list[Mapping[str, Any]]] = {}
     for layer in report["layers"]:
-        name = ".".join(layer.get("module", "").split(".")[:depth]) or layer["layer"]
+        name = ".".join(layer["module"].split(".")[:depth]) or layer["layer"]
         groups.setdefault(name or "(between layers)", []).append(layer)
     return _costs(report, groups)
 
@@ -58,7 +58,7 @@ def by_call(report: Mapping[str, Any]) -> list[Cost]:
 
 def _cycles(layer: Mapping[str, Any]) -> int:
     """On both processors."""
-    return int(layer["cycles"] + layer.get("cpu_cycles", 0))
+    return int(layer["cycles"] + layer["cpu_cycles"])
 
 
 def _costs(report: Mapping[str, Any], groups: Mapping[str, list[Mapping[str, Any]]]) -> list[Cost]:
@@ -70,6 +70,6 @@ def _costs(report: Mapping[str, Any], groups: Mapping[str, list[Mapping[str, Any
         costliest = sorted(layers, key=_cycles, reverse=True)
         ops = tuple(dict.fromkeys(layer["op"].removeprefix("aten.") for layer in costliest if layer["op"]))
         least = -(-macs // limit) if limit else 0
-        shares, moving = (cycles / all_cycles, noise / all_noise), sum(x.get("memory_cycles", 0) for x in layers)
+        shares, moving = (cycles / all_cycles, noise / all_noise), sum(x["memory_cycles"] for x in layers)
         costs.append(Cost(name, ops, costliest[0]["source"], cycles, macs, least, *shares, moving))
     return costs

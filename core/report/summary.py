@@ -19,7 +19,7 @@ def placement(report: Mapping[str, Any]) -> list[str]:
     for layer in report["cpu_layers"]:
         where = ", ".join(filter(None, (layer["op"], layer["source"])))
         line = f"  on the CPU  {layer['layer']} ({where}): {layer['reason']}"
-        by_advice.setdefault(layer.get("advice", ""), []).append(line)
+        by_advice.setdefault(layer["advice"], []).append(line)
     for advice, layers in by_advice.items():
         lines += [*layers, f"              {advice}"] if advice else layers
     return lines
@@ -27,10 +27,9 @@ def placement(report: Mapping[str, Any]) -> list[str]:
 
 def verification(report: Mapping[str, Any]) -> str:
     """What is known of the command stream. Empty for a build without one."""
-    record = report.get("verification")
-    if not report["partitions"] or not (record or ("verification" not in report and "cycles" in report)):
+    if not (record := report["verification"]) or not report["partitions"]:
         return ""
-    if not record or not record["verified"]:
+    if not record["verified"]:
         return "not verified; `armpipe verify` executes it"
     repairs = f", after {len(record['repairs'])} repair{'s' * (len(record['repairs']) > 1)}" * bool(record["repairs"])
     data = f"{record['samples']} given and {record['noise_samples']} noise samples"
@@ -49,7 +48,7 @@ def requirements(report: Mapping[str, Any], formats: Iterable[str]) -> list[str]
 
 
 def estimate(report: Mapping[str, Any]) -> str:
-    return f"{report.get('estimator', 'Vela')}'s estimate"  # The first release had no other.
+    return f"{report['estimator']}'s estimate"
 
 
 def system_of(report: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -71,7 +70,7 @@ def latency(report: Mapping[str, Any]) -> str:
 
 
 def checked_on(accuracy: Mapping[str, Any]) -> str:
-    kind = "random" if accuracy["random_data"] else "held-out" if accuracy.get("held_out") else "calibration"
+    kind = "random" if accuracy["random_data"] else "held-out" if accuracy["held_out"] else "calibration"
     return f"{accuracy['samples']} {kind} sample{'s' * (accuracy['samples'] != 1)}"
 
 
@@ -88,7 +87,8 @@ def evaluation(result: Mapping[str, Any]) -> str:
         lines.append(f"  top-1       {result['top1']:.1%}{beside}")
         lines += [f"  wrong       first on {', '.join(result['wrong'])}"] * bool(result["wrong"])
     if "sqnr_db" in result:
-        lines.append(f"  agreement   {result['agreement']:.1%} of decisions are the float model's")
+        if result["agreement"] is not None:
+            lines.append(f"  agreement   {result['agreement']:.1%} of decisions are the float model's")
         lines.append(f"  error       {result['sqnr_db']} dB SQNR against the float model")
         lines += _worst(result["worst_part"], result["worst_samples"][:3])
     if "metric" in result:
@@ -99,7 +99,11 @@ def evaluation(result: Mapping[str, Any]) -> str:
 def compression(search: Mapping[str, Any]) -> str:
     first, chosen = search["trials"][0], next(each for each in search["trials"] if each["chosen"])
     cycles, flash = (chosen[key] / max(first[key], 1) for key in ("cycles", "flash_bytes"))
-    scores = "from {before} to {after} {unit} on {samples} unfitted samples, for a goal of {goal}".format_map(search)
+    scores = (
+        "from {before} to {after} {unit}, estimated on {samples} unfitted samples, for a goal of {goal}".format_map(
+            search
+        )
+    )
     return f"to {cycles:.0%} of the cycles and {flash:.0%} of the flash: {scores}"
 
 
@@ -137,8 +141,12 @@ def summary(report: Mapping[str, Any]) -> str:
             f"              --ram {-(-more['ram_bytes'] // 1024)}KiB would keep more weights there, for about {time}"
         )
     if accuracy := report["accuracy"]:
-        lines.append(f"  error       {accuracy['sqnr_db']} dB SQNR against the float model, on {checked_on(accuracy)}")
-        lines += _worst(accuracy.get("worst_part"), [accuracy["worst_sample"]] if "worst_sample" in accuracy else [])
+        doubt = f" ± {accuracy['uncertainty_db']}" if accuracy.get("uncertainty_db", 0) >= 0.5 else ""
+        figure = f"{accuracy['sqnr_db']}{doubt} dB SQNR against the float model"
+        lines.append(f"  error       {figure}, on {checked_on(accuracy)}")
+        lines += _worst(accuracy["worst_part"], [accuracy["worst_sample"]] if accuracy["worst_sample"] else [])
+        if "decisions" in accuracy:
+            lines.append(f"  decisions   about {accuracy['decisions']:.1%} should be the float model's (an estimate)")
     else:
         lines.append("  error       not measured; give --calibration to have the result checked")
     if stream := verification(report):
@@ -146,19 +154,18 @@ def summary(report: Mapping[str, Any]) -> str:
     if sparse := list(dict.fromkeys(layer["layer"] for layer in report.get("layers", ()) if layer.get("sparse"))):
         more = f" and {len(sparse) - 4} more" * (len(sparse) > 4)
         lines.append(f"  sparse      the NPU skips the 2:4 zeros of {', '.join(sparse[:4])}{more}")
-    if (search := report.get("search")) and "trials" in search:
+    if (search := report["search"]) and "trials" in search:
         lines.append(f"  compressed  {compression(search)}")
     elif search:
-        line = f"{search['widened']} layers{'' if search.get('rescue') else ' and ports'} in 16 bits: "
+        line = f"{search['widened']} layers and ports in 16 bits: "
         line += "from {before} to {after} {unit}".format_map(search)
         if "cycles_before" in search:
             cycles = report["cycles"] + report.get("cpu_cycles", 0)
             line += f", for {cycles / max(search['cycles_before'], 1) - 1:+.1%} cycles"
-            if search.get("rescue"):
-                line += f" ({cycles - search['cycles_before']:+,})"
-        lines.append(f"  {'rescued' if search.get('rescue') else 'widened'}     {line}")
-    if emitted := report.get("emitted"):
+            line += f" ({cycles - search['cycles_before']:+,})"
+        lines.append(f"  widened     {line}")
+    if emitted := report["emitted"]:
         lines.append(f"  emitted     {', '.join(name for names in emitted.values() for name in names)}")
-    lines += requirements(report, report.get("emitted", ()))
+    lines += requirements(report, emitted)
     lines.append(f"  time        {report['seconds']['total']:.1f} s")
     return "\n".join(lines)

@@ -1,52 +1,92 @@
 """Writing a compile's report, from what its stages gave."""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Sequence
 from importlib.metadata import version
+from typing import cast
 
 from ..artifact.assemble import Assembly
 from ..artifact.firmware.names import identifier
-from ..artifact.manifest import model_outputs, output_name
+from ..artifact.manifest import CONSTANTS
+from ..artifact.repairs import entries
 from ..artifact.schema import (
     FORMAT,
-    Accuracy,
-    AsMethod,
     Costs,
     CpuLayer,
     Delivered,
     Layer,
     OnBoard,
+    RepairEntry,
     Report,
-    Search,
+    SearchEntry,
     Turn,
     Verification,
 )
 from ..extension.records.formats import CpuStep, NpuStep, Task
 from ..extension.request import Request
-from ..frontend.program import Program
 from ..ir.graph import PICK, Graph, Node, Origin, runs_on_cpu
+from ..runtime.execution import has_stream
+from ..runtime.module import Module
+from ..runtime.preparing import Prepared
+from ..runtime.verification import Probe, digest
 from ..search import offload
+from ..search.solve import Solution
 from ..tosa.operators import features_needed
-from .warnings import accuracy_notices
+from .methods import joined
+from .records import recipe_files, search_entry
+from .warnings import accuracy_notices, search_notices
 
 _DISTRIBUTIONS = ("armpipe", "torch", "tosa-tools", "ethos-u-vela")
 
 
-def write_report(
-    request: Request,
-    program: Program,
-    assembly: Assembly,
-    reasons: Mapping[Origin, str],
-    accuracy: Accuracy | None,
-    search: Search | None,
+def written(module: Module, solution: Solution, is_survey: bool = False) -> tuple[Report, dict[str, bytes]]:
+    """The report and the other files. A survey's data is made up, so it says nothing of accuracy."""
+    request, search = module.request, search_entry(solution)
+    files, reports = recipe_files(solution, search) | dict(request.board.files if request.board else {}), {}
+    for name, assembly in solution.trial.linked.items():
+        prefix = f"{identifier(name)}." * (len(module.programs) > 1)
+        repairs, faults = entries((solution.repairs or {}).get(name, ()), prefix)
+        verification = _verification(module, assembly, (solution.executed or {})[name], repairs)
+        reports[name] = _of_method(module, solution, name, search, verification, is_survey)
+        own = assembly.files()
+        if prefix and CONSTANTS in own:
+            reports[name]["constants"], own[prefix + CONSTANTS] = prefix + CONSTANTS, own.pop(CONSTANTS)
+        files |= own | faults
+    report = joined(reports, solution.trial.costs, files) if len(reports) > 1 else next(iter(reports.values()))
+    report["notices"] += _notices(request, solution.trial.costs)
+    return report, files
+
+
+def _verification(
+    module: Module, assembly: Assembly, executed: Sequence[Sequence[Probe]], repairs: list[RepairEntry]
+) -> Verification | None:
+    if not has_stream(assembly.manifest, module.request.backend):
+        return None
+    noise = [sum(probe.is_noise for probe in probes) for probes in executed]
+    return {
+        "verified": module.request.recipe.options.verify and all(executed),
+        "samples": min((len(probes) - count for probes, count in zip(executed, noise, strict=True)), default=0),
+        "noise_samples": min(noise, default=0),
+        "repairs": repairs,
+        "digest": digest(assembly.partitions()),
+    }
+
+
+def _of_method(
+    module: Module,
+    solution: Solution,
+    name: str,
+    search: SearchEntry | None,
     verification: Verification | None,
-    seconds: dict[str, float],
+    is_survey: bool,
 ) -> Report:
-    written = [node for part in (*assembly.parts, *assembly.cpu_parts) for node in part.compiled.graph.nodes()]
-    needs = {feature for node in written for feature in features_needed(node)}
+    request, method, assembly = module.request, solution.trial.methods[name], solution.trial.linked[name]
+    program, accuracy = method.program, (solution.accuracy or {}).get(name)
+    nodes = [node for part in (*assembly.parts, *assembly.cpu_parts) for node in part.compiled.graph.nodes()]
+    needs = {feature for node in nodes for feature in features_needed(node)}
     needs = needs if needs & {"INT", "FP"} else needs | {"INT" if request.target.quantised else "FP"}
     on_cpu, layers = _on_cpu(assembly), _layers(assembly, is_cpu=bool(request.backend.routine))
-    board: OnBoard = {"board": dict(request.board.settings)} if request.board else {}
+    board = cast(OnBoard, request.board_keys())
     return {
         "format": FORMAT if "cpu_partitions" in assembly.manifest else 1,
         "name": identifier(request.recipe.options.name or ""),
@@ -57,7 +97,7 @@ def write_report(
         "extensions": sorted(filter(str.islower, needs)),
         "operators": len(_calls(program.graph)),
         "cpu_ops": dict(Counter(origin.op for origin in on_cpu)),
-        "cpu_layers": [_cpu_layer(origin, reasons.get(origin, offload.REASON), request) for origin in on_cpu],
+        "cpu_layers": [_cpu_layer(origin, method, request) for origin in on_cpu],
         "layers": layers,
         "schedule": [
             {"layer": each.origin.layer, "cycles": each.cycles, "sram_bytes": each.sram_bytes}
@@ -66,9 +106,10 @@ def write_report(
         "timeline": _timeline(assembly),
         **assembly.costs,
         **board,
-        **AsMethod(),
+        **module.about[name],
         **Delivered(),
         "preprocessing": request.preprocessing.to_json(),
+        "output_parts": [part.to_json() for part in module.parts[name]],
         "accuracy": accuracy,
         "evaluation": None,
         "search": search,
@@ -76,14 +117,16 @@ def write_report(
         "notices": [
             *program.notices,
             *_requantised_notices(assembly),
-            *accuracy_notices(
-                request.target, list(map(output_name, model_outputs(assembly.manifest))), layers, accuracy, search
+            *(
+                accuracy_notices(request.target, module.programs[name].output_names, layers, accuracy)
+                if accuracy and not is_survey
+                else ()
             ),
+            *(search_notices(request.target, layers, accuracy, search) if search else ()),
             *_repair_notices(verification),
             *_missing_kernel_notices(assembly),
-            *_notices(request, assembly.costs),
         ],
-        "seconds": seconds,
+        "seconds": module.progress.seconds(),
         "emitted": {},
         "files": [],
     }
@@ -160,10 +203,10 @@ def _layers(assembly: Assembly, is_cpu: bool) -> list[Layer]:
     ]
 
 
-def _cpu_layer(origin: Origin, reason: str, request: Request) -> CpuLayer:
+def _cpu_layer(origin: Origin, method: Prepared, request: Request) -> CpuLayer:
     """With the limits of a declined operator, and how to lower it after all."""
-    advice = ""
-    if not reason.startswith(("the recipe", offload.REASON)) and not origin.op.startswith("torch."):
+    advice, reason = "", method.reasons.get(origin, offload.REASON)
+    if origin in method.declined and not origin.op.startswith("torch."):
         limits = " ".join(request.plugins.limits(origin.op, request.target))
         advice = f"Limits on {request.target.name}: {limits} " * bool(limits)
         advice += f"To lower it yourself: armpipe new-plugin NAME --op {origin.op}"

@@ -14,12 +14,12 @@ from ..ir.ports import Port
 
 
 def signature(report: Mapping[str, Any]) -> samples.Signature:
-    ports = {entry.get("model_name", entry["name"]): Port.from_json(entry) for entry in report["inputs"]}
+    ports = {entry["model_name"]: Port.from_json(entry) for entry in report["inputs"]}
     return {name: (port.model_shape, port.model_dtype) for name, port in ports.items()}
 
 
 def quantised_inputs(report: Mapping[str, Any]) -> list[str]:
-    return [entry.get("model_name", entry["name"]) for entry in report["inputs"] if entry.get("scale")]
+    return [entry["model_name"] for entry in report["inputs"] if entry.get("scale")]
 
 
 def call(

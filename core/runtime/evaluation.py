@@ -11,38 +11,45 @@ from ..artifact.schema import Evaluation
 from ..data.samples import Sample
 from ..errors import ArmpipeError
 from ..ir.dtypes import Array
-from .accuracy.errors import Errors, decisions, is_right
-from .accuracy.parts import find_parts
+from .accuracy.errors import Errors, is_right
+from .accuracy.parts import OutputPart, Purpose
 
 Runs = Callable[[Iterable[Sequence[Array]]], Iterator[list[Array]]]
 Metric = Callable[..., float]
 
-_FOR_PARTS = 16  # The first so many samples say what the outputs' parts are.
 _LISTED = 5
 _MOST_PLOTTED = 2000
 
 
 def evaluate(
-    data: Iterable[Sample], compiled: Runs, model: Runs | None, output_names: Sequence[str], metric: Metric | None
+    data: Iterable[Sample],
+    compiled: Runs,
+    model: Runs | None,
+    output_names: Sequence[str],
+    parts: Sequence[OutputPart],
+    metric: Metric | None,
 ) -> Evaluation:
     """One pass over the data. Outputs are kept only for a metric."""
     samples, for_build, for_model = tee(data, 3)
     expected: Iterator[list[Array] | None] = model(each.inputs for each in for_model) if model else repeat(None)
     del for_model
     rows = zip(samples, compiled(each.inputs for each in for_build), expected, strict=False)
-    first = list(islice(rows, _FOR_PARTS))
-    errors = Errors(output_names, find_parts(stacked([want for _, _, want in first if want])))
-    names, labels, right, float_right, agreeing, kept = [], [], [], [], [], []
-    for sample, got, want in (row for some in (first, rows) for row in some):
+    errors = Errors(output_names, parts)
+    names, labels, right, float_right, kept = [], [], [], [], []
+    for sample, got, want in rows:
         names.append(sample.name)
         if want:
             errors.add(want, got)
-            agreeing.append(float(np.mean(decisions(want[0]) == decisions(got[0]))))
         if sample.label is not None:
             labels.append(sample.label)
-        if sample.label is not None and (not metric or (decisions(got[0]).size == 1 and got[0].size > 1)):
-            right.append(is_right(got[0], sample.label, sample.name))
-            float_right += [is_right(want[0], sample.label, sample.name)] if want else []
+        if sample.label is not None and (not metric or 1 < got[0].size == max(got[0].shape)):
+            right.append(is_right(parts[0], got[0], sample.label, sample.name))
+            if sample.among and got[0].dtype.kind != "f" and got[0].item() >= sample.among:
+                raise ArmpipeError(
+                    f"the data has {sample.among} classes, and the model picks class {got[0].item()}; "
+                    "give all their names in the model's order, as in --classes a,b,c or --classes FILE"
+                )
+            float_right += [is_right(parts[0], want[0], sample.label, sample.name)] if want else []
         if metric:
             kept.append((want, got))
     if not model and not labels:
@@ -55,7 +62,10 @@ def evaluate(
         result["float_top1"] = float(np.mean(float_right))
     if model:
         figures, by_sample = errors.figures(names), errors.by_sample()
-        result["agreement"] = float(np.mean(agreeing))
+        first = [each for each in errors.parts if each.part.output == 0]
+        deciding = [each for each in first if each.part.decides]
+        is_ranked = len(first) == 1 and parts[0].axis is not None and parts[0].purpose is Purpose.VALUES
+        result["agreement"] = min((each.agreement for each in (first if is_ranked else deciding)), default=None)
         result["sqnr_db"], result["by_output"] = figures["sqnr_db"], figures["by_output"]
         result["worst_part"] = figures["worst_part"]
         result["worst_samples"] = [{"name": names[i], "sqnr_db": by_sample[i]} for i in np.argsort(by_sample)[:_LISTED]]

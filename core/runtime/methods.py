@@ -100,7 +100,7 @@ def in_turns(counts: Mapping[str, int]) -> list[list[Call]]:
 @contextmanager
 def carried(manifest: Mapping[str, Any], shared: State) -> Iterator[State]:
     """The shared state by the names of one method's ports."""
-    buffers = {port["name"]: port.get("model_name", port["name"]) for port in manifest["state"]}
+    buffers = {port["name"]: port["model_name"] for port in manifest["state"]}
     own = {name: shared[buffer] for name, buffer in buffers.items() if buffer in shared}
     yield own
     shared |= {buffers[name]: values for name, values in own.items()}
@@ -113,11 +113,12 @@ def with_state_as_ports(manifest: Manifest) -> Manifest:
 
 
 @contextmanager
-def in_method(name: str | None) -> Iterator[None]:
+def in_method(name: str | None, is_named: bool = True) -> Iterator[None]:
     """Errors say which method they are about."""
     try:
         yield
     except ArmpipeError as error:
-        if name is not None and error.args:
+        error.method = name
+        if name is not None and is_named and error.args:
             error.args = (f"in the method {name}: {error.args[0]}", *error.args[1:])
         raise

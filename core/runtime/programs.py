@@ -1,6 +1,6 @@
 """Importing each method, and finding the state that they share."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,17 +14,17 @@ from ..artifact.schema import AsMethod
 from ..config.options import Options
 from ..errors import ArmpipeError
 from ..frontend import ONLY_METHOD
-from ..frontend.program import Program
+from ..frontend.images import with_image_input
+from ..frontend.loading import Loaded
+from ..frontend.program import Program, import_program
 from ..frontend.sizes import Sized
-from ..pipeline import imported
-from .float_model import FloatProgram
 from .methods import in_method
 
 
 @dataclass(frozen=True)
-class Method:
+class ImportedMethod:
     program: Program
-    model: FloatProgram
+    exported: Loaded
     about: AsMethod  # For its report.
 
     @property
@@ -42,32 +42,42 @@ class Method:
         }
 
 
-def import_methods(sized: Mapping[str, Sized], options: Options) -> dict[str, Method]:
+def import_methods(sized: Mapping[str, Sized], options: Options) -> dict[str, ImportedMethod]:
     """A buffer that one method writes is state for all that have one of its name."""
     _require_unlike(list(sized))
     programs = {}
     for name, each in sized.items():
-        with in_method(name):
-            programs[name] = imported(each.exported, options)
+        with in_method(name, len(sized) > 1):
+            programs[name] = _imported(each.exported, options)
     state = dict.fromkeys(buffer for program in programs.values() for buffer in program.state)
-    for buffer in state:
+    for buffer in state if len(sized) > 1 else ():
         _require_agreement(buffer, {name: _stored(each.exported).get(buffer) for name, each in sized.items()})
     methods = {}
     for name, (exported, _, _) in sized.items():
-        only_reads = any(buffer in state and buffer not in programs[name].state for buffer in _stored(exported))
-        program = imported(exported, options, state) if only_reads else programs[name]
-        methods[name] = Method(program, FloatProgram(exported, options), about_method(name, sized[name]))
+        others = state.keys() - programs[name].state.keys()
+        only_reads = others and not others.isdisjoint(_stored(exported))
+        program = _imported(exported, options, state) if only_reads else programs[name]
+        methods[name] = ImportedMethod(program, exported, _about(name, sized[name]))
     return methods
 
 
-def about_method(name: str, sized: Sized) -> AsMethod:
+def _imported(exported: Loaded, options: Options, shared: Collection[str] = ()) -> Program:
+    program = import_program(exported, shared)
+    if options.image_mean or options.image_std:
+        return with_image_input(program, options.image_mean or [0.0], options.image_std or [1.0])
+    return program
+
+
+def _about(name: str, sized: Sized) -> AsMethod:
     if sized.size:
         return {"method": name, "family": sized.family, "size": list(sized.size)}
     return {} if name == ONLY_METHOD else {"method": name}
 
 
-def _stored(exported: ExportedProgram) -> dict[str, Any]:
-    return {**exported.state_dict, **exported.constants}
+def _stored(exported: Loaded) -> dict[str, Any]:
+    if isinstance(exported, ExportedProgram):
+        return {**exported.state_dict, **exported.constants}
+    return {}
 
 
 def _require_unlike(names: list[str]) -> None:

@@ -1,124 +1,163 @@
-"""Measuring a build against the user's own program."""
+"""Measuring a build against the user's own model."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import cast
 
-import numpy as np
 import torch
 
 from ..artifact.assemble import Assembly
 from ..artifact.schema import Accuracy
-from ..data.holdout import Data, held_out, spread, taken
+from ..data.holdout import Data, distinct, spread, taken
 from ..data.samples import Samples
 from ..frontend.program import Program
 from ..ir.dtypes import Array
 from ..ir.ports import Channels
 from ..passes.interpret import interpret
-from ..passes.lower.editor import Editor
 from ..tosa.evaluate import to_numpy, to_torch
 from . import runner
 from .accuracy.errors import Errors
-from .accuracy.heads import Head, head_of
-from .accuracy.order import FEWEST_CLASSES
-from .accuracy.parts import Part, find_parts
-from .float_model import FloatModel
+from .accuracy.parts import OutputPart
+from .methods import Call, State, with_state_as_ports
 from .verification import Probe
 
-Seen = dict[int, list[Probe]]  # What each partition, by its index, was given and gave.
+Probes = dict[int, list[Probe]]  # What each partition, by its index, was given and gave.
 Rows = list[list[Array]]  # The outputs of each sample.
+Indices = Mapping[str, Sequence[int]]  # Some calls of each method.
 
-_ELEMENTS = 1 << 25  # Of all tensors over all checked samples, which keeps the check to a second or two.
-_MOST_SAMPLES = 32
-_FOR_PARTS = 4  # Samples, at least.
+_ELEMENTS, _NODES = 1 << 25, 1 << 14  # Over all checked samples, which keeps a check to a second or two.
+_MOST_PROBES, _MOST_USUAL = 16, 256
 
 
-class SelfCheck:
-    """A model with state is always run from its first sample to the last that counts, with its own state carried."""
+@dataclass(eq=False)
+class Calls:
+    """The calls of one method that a compile knows, as the float model made them."""
 
-    def __init__(self, program: Program, model: FloatModel, data: Data, hold_out: bool, editor: Editor) -> None:
-        self.program, self.model, self.data, self._editor = program, model, data, editor
-        work = sum(node.size for node in program.graph.nodes() if not node.is_constant)
-        self.within_reach = max(_ELEMENTS // max(work, 1), 2)
-        self.affordable = min(self.within_reach, _MOST_SAMPLES)
-        self.held = held_out(data, self.affordable) if hold_out else []
-        self.fitted = sorted(set(range(len(data))) - set(self.held))
-
-    def head(self, output: int) -> Head:
-        return head_of(self.program.graph.outputs[output], self._editor)
+    program: Program
+    data: Data
+    states: Samples  # Before each call.
+    reference: Callable[["Calls", Sequence[int]], Rows]  # Runs the float model.
+    made_up: Sequence[int] = ()  # Calls of long runs, which are there to be calibrated on.
+    unseen: Sequence[int] = ()  # Calls far into a run, which only judge the state that is `unbounded`.
+    unbounded: str = ""
+    held: Sequence[int] = ()  # Kept from calibration.
+    parts: Sequence[OutputPart] = ()
+    _results: dict[int, list[Array]] = field(default_factory=dict, init=False)
 
     @cached_property
-    def logits(self) -> list[int]:
-        """The outputs that are many scores from a linear layer."""
-        outputs = enumerate(self.program.graph.outputs[: len(self.program.output_names)])
-        return [at for at, node in outputs if node.shape[-1:] >= (FEWEST_CLASSES,) and self.head(at) is Head.LOGITS]
+    def affordable(self) -> int:
+        """How many calls one measurement may run."""
+        sizes = [node.size for node in self.program.graph.nodes() if not node.is_constant]
+        return max(min(_ELEMENTS // max(sum(sizes), 1), _NODES // max(len(sizes), 1)), 2)
+
+    @cached_property
+    def distinct(self) -> list[int]:
+        """A sample that is given twice counts once."""
+        return [index for index in distinct([*self.data.samples, *self.states]) if index not in self.unseen]
+
+    @property
+    def fitted(self) -> list[int]:
+        return sorted(set(self.distinct) - set(self.held))
 
     def calibration(self, channels: Mapping[str, Channels]) -> Samples:
-        """The samples that are not held out, each with the state that the float model has before it."""
-        columns = [taken(column, self.fitted) for column in (*self.data.samples, *self._states())]
+        """The samples that are not held out, each with its state, in the forms of the ports."""
+        columns = [taken(column, self.fitted) for column in (*self.data.samples, *self.states)]
         for name, column in zip(self.program.input_names, columns, strict=False):
             for sample in column if name in channels else ():
                 sample[...] = channels[name].normalised(sample)
         return columns
 
-    @cached_property
-    def parts(self) -> list[Part]:
-        rows = self.expected(spread(range(len(self.data)), max(self.affordable // 2, _FOR_PARTS)))
-        return find_parts([np.stack(column) for column in zip(*rows, strict=True)])
-
     def expected(self, indices: Sequence[int]) -> Rows:
-        return self._picked(self.model(self._samples(indices)), indices)
+        if missing := sorted(set(indices) - self._results.keys()):
+            self._results |= zip(missing, self.reference(self, missing), strict=True)
+        return [self._results[index] for index in indices]
 
-    def actual(self, assembly: Assembly, indices: Sequence[int], seen: Seen | None = None) -> Rows:
-        return self._picked(self.outputs_of(assembly, self._samples(indices), seen), indices)
+    def usual(self) -> Rows:
+        """Results from all over the data."""
+        return self.expected(spread(self.distinct, min(max(self.affordable, 4), _MOST_USUAL)))
 
-    @staticmethod
-    @torch.no_grad()
-    def outputs_of(assembly: Assembly, samples: Iterable[Sequence[Array]], seen: Seen | None) -> Iterator[list[Array]]:
-        """With the partitions evaluated in torch: on integers the reference model's bits, and far sooner."""
+    @cached_property
+    def _usual_errors(self) -> Errors:
+        errors = Errors(self.program.output_names, self.parts)
+        for row in self.usual():
+            errors.add(row, row)
+        return errors
 
-        def execute(index: int, inputs: list[Array]) -> list[Array]:
-            graph = (assembly.parts + assembly.cpu_parts)[index].compiled.graph
-            outputs = [to_numpy(value[0]) for value in interpret(graph, [to_torch(x)[None] for x in inputs])]
-            if seen is not None:
-                seen[index] = [*seen.get(index, ())[-_MOST_SAMPLES // 2 + 1 :], Probe(inputs, outputs)]
-            return outputs
-
-        yield from runner.calls(assembly.manifest, assembly.constants, samples, execute)
-
-    def errors(self, expected: Rows, actual: Rows) -> Errors:
-        errors = Errors(self.program.output_names, self.parts, self.logits)
-        for want, got in zip(expected, actual, strict=True):
+    def errors(self, indices: Sequence[int], actual: Rows) -> Errors:
+        errors = Errors(self.program.output_names, self.parts, self._usual_errors)
+        for want, got in zip(self.expected(indices), actual, strict=True):
             errors.add(want, got)
         return errors
 
-    def measure(self, assembly: Assembly, is_calibrated: bool) -> tuple[Accuracy, Seen]:
-        seen: Seen = {}
-        indices = self.held if self.held and is_calibrated else spread(range(len(self.data)), self.affordable)
-        return self.accuracy(indices, self.actual(assembly, indices, seen), bool(self.held) or not is_calibrated), seen
-
-    def accuracy(self, indices: Sequence[int], actual: Rows, held: bool) -> Accuracy:
-        errors = self.errors(self.expected(indices), actual)
-        figures = errors.figures(list(map(str, indices)))
+    def accuracy(self, indices: Sequence[int], actual: Rows, held_out: bool) -> Accuracy:
+        figures = self.errors(indices, actual).figures(list(map(str, indices)))
         figures["worst_sample"]["name"] = self.data.name(int(figures["worst_sample"]["name"]))
-        about = {"samples": len(indices), "held_out": held, "random_data": self.data.is_random}
-        accuracy = cast(Accuracy, {**figures, **about})
-        if (order := errors.order()) is not None:
-            accuracy["order_db"] = round(order, 1)
-        return accuracy
+        about = {"samples": len(indices), "held_out": held_out, "random_data": self.data.is_random}
+        return cast(Accuracy, {**figures, **about})
 
-    def _samples(self, indices: Sequence[int]) -> Iterator[list[Array]]:
-        steps = range(max(indices) + 1) if self.program.state else indices
-        return ([column[index, ...] for column in self.data.samples] for index in steps)
 
-    def _picked(self, rows: Iterable[list[Array]], indices: Sequence[int]) -> Rows:
-        wanted = set(indices)
-        return [row for step, row in enumerate(rows) if step in wanted or not self.program.state]
+@dataclass(frozen=True, eq=False)
+class SelfCheck:
+    """With state, a build replays whole sessions, and its methods hand each other their own state."""
+
+    methods: Mapping[str, Calls]
+    sessions: Sequence[Sequence[Call]]  # Each starts from a reset.
+    buffers: Mapping[str, Collection[str]]  # The state of each method, also of those that are not compiled.
+
+    @property
+    def has_state(self) -> bool:
+        return any(calls.program.state for calls in self.methods.values())
+
+    @property
+    def is_random(self) -> bool:
+        return any(calls.data.is_random for calls in self.methods.values())
+
+    def some(self, name: str, indices: Sequence[int], count: int) -> list[int]:
+        """So many of a method's calls. With state they come from few sessions, as each must be run from its start."""
+        far = [index for index in indices if index in self.methods[name].unseen]
+        wanted, found = set(indices) - set(far), list[int]()
+        sessions = [[index for called, index in each if called == name and index in wanted] for each in self.sessions]
+        sessions = list(filter(None, sessions)) if self.has_state else []
+        while sessions and len(found) < min(
+            8 * count, 4 * self.methods[name].affordable
+        ):  # From both ends, where their kinds differ.
+            found += sessions.pop(-(len(sessions) % 2))
+        return [*spread(sorted(found or wanted), count), *far]
 
     @torch.no_grad()
-    def _states(self) -> Samples:
-        state, rows = [to_torch(first)[None] for first in self.program.state.values()], []
-        for sample in self._samples([len(self.data) - 1]) if state else ():
-            rows.append(state)
-            state = interpret(self.program.graph, [*(to_torch(x)[None] for x in sample), *state])[-len(state) :]
-        return [to_numpy(torch.cat(column)) for column in zip(*rows, strict=True)]
+    def actual(
+        self, assemblies: Mapping[str, Assembly], wanted: Indices, probes: Mapping[str, Probes] | None = None
+    ) -> dict[str, Rows]:
+        """With the partitions evaluated in torch: on integers the reference model's bits, and far sooner."""
+        calls = {(name, index) for name, indices in wanted.items() for index in indices}
+        rows: dict[Call, list[Array]] = {}
+        probes = defaultdict(dict) if probes is None else probes
+        for session in self.sessions if self.has_state else ([call] for call in sorted(calls)):
+            state: State = {}
+            last = max((at for at, call in enumerate(session) if call in calls), default=-1)
+            for name, index in session[: last + 1]:
+                if name not in assemblies:  # Only the float model can make this call, so the next has its state.
+                    state = {buffer: x for buffer, x in state.items() if buffer not in self.buffers[name]}
+                    continue
+                outputs = _call(self.methods[name], assemblies[name], index, state, probes[name])
+                rows |= {(name, index): outputs} if (name, index) in calls else {}
+        return {name: [rows[name, index] for index in indices] for name, indices in wanted.items()}
+
+
+def _call(calls: Calls, assembly: Assembly, index: int, state: State, probes: Probes) -> list[Array]:
+    """The state is updated. What it lacks is the float model's."""
+
+    def execute(partition: int, inputs: list[Array]) -> list[Array]:
+        graph = (assembly.parts + assembly.cpu_parts)[partition].compiled.graph
+        outputs = [to_numpy(value[0]) for value in interpret(graph, [to_torch(x)[None] for x in inputs])]
+        probes[partition] = [*probes.get(partition, ())[-_MOST_PROBES + 1 :], Probe(inputs, outputs)]
+        return outputs
+
+    buffers, count = calls.program.state, len(calls.program.output_names)
+    sample = [column[index, ...] for column in calls.data.samples]
+    sample += [state.get(name, column[index, ...]) for name, column in zip(buffers, calls.states, strict=True)]
+    (row,) = runner.calls(with_state_as_ports(assembly.manifest), assembly.constants, [sample], execute)
+    state.update(zip(buffers, row[count:], strict=True))
+    return row[:count]

@@ -63,5 +63,5 @@ def require_right(verdicts: Sequence[Verdict]) -> None:
 
 def is_as_verified(report: Report, files: Mapping[str, bytes]) -> bool | None:
     """Whether these are the bytes that the compile verified. None if it verified none."""
-    record = report.get("verification")
-    return record.get("digest") == digest(stored_partitions(report, files)) if record and record["verified"] else None
+    record = report["verification"]
+    return record["digest"] == digest(stored_partitions(report, files)) if record and record["verified"] else None

@@ -8,27 +8,29 @@ from typing import Any
 
 import numpy as np
 
+from ..config.options import Options
 from ..data import samples
 from ..data.samples import Preprocessing, Samples
 from ..data.sources import is_path, is_whole
 from ..errors import ArmpipeError
 from ..ir.dtypes import Array
 from . import calling
+from .float_model import started
 from .methods import Call, Methods, State, in_method, in_turns, sources_by_method
-from .programs import Method
+from .programs import ImportedMethod
 
 
 @dataclass(frozen=True)
 class Use:
     samples: dict[str, Samples]  # Of each method: its inputs, then its state.
     sessions: list[list[Call]]  # Each starts from a reset. They may also call methods that are not to be compiled.
-    is_random: bool
 
 
 class FloatMethods:
     """What a calibration function is given: PyTorch's own programs, behind a build's `methods` and `reset`."""
 
-    def __init__(self, methods: Mapping[str, Method], stack: ExitStack) -> None:
+    def __init__(self, methods: Mapping[str, ImportedMethod], options: Options, stack: ExitStack) -> None:
+        self._models = {name: started(method.exported, options) for name, method in methods.items()}
         self._methods, self._manifests = methods, {name: method.manifest for name, method in methods.items()}
         self.methods = Methods(self._manifests, self._call)
         self._state: State = {}
@@ -53,12 +55,12 @@ class FloatMethods:
     def _run(self, name: str, sample: Sequence[Array]) -> list[Array]:
         method = self._methods[name]
         state = {buffer: self._state.get(buffer, first) for buffer, first in method.program.state.items()}
-        outputs = method.model(sample, state)
+        outputs = self._models[name](sample, state)
         given = zip(self._spools[name], method.program.graph.inputs, (*sample, *state.values()), strict=True)
         for spool, node, values in given:
             spool.write(np.asarray(values, samples.stored_as(node.dtype)).tobytes())
             spool.flush()
-        self._state |= method.model.values_of(state)
+        self._state |= self._models[name].values_of(state)
         self._sessions[-1].append((name, self._counts[name]))
         self._counts[name] += 1
         return outputs
@@ -70,7 +72,7 @@ class FloatMethods:
                 with in_method(name):
                     self._run(name, [column[index, ...] for column in given[name]])
 
-    def _use(self, wanted: Collection[str], is_random: bool) -> Use:
+    def _use(self, wanted: Collection[str]) -> Use:
         if idle := [name for name in wanted if not self._counts[name]]:
             raise ArmpipeError(
                 f"calibration has no call of {', '.join(idle)}; give every method samples, or choose with --method"
@@ -84,20 +86,20 @@ class FloatMethods:
             if name in wanted
         }
         sessions = [session for session in self._sessions if any(name in wanted for name, _ in session)]
-        return Use(columns, sessions, is_random)
+        return Use(columns, sessions)
 
 
-def record(methods: Mapping[str, Method], wanted: Collection[str], source: Any, preprocessing: Preprocessing) -> Use:
-    """`source` is a function of the float model, data by method, samples of any of their shapes, or None for noise."""
+def record(
+    methods: Mapping[str, ImportedMethod],
+    wanted: Collection[str],
+    source: Callable[[FloatMethods], object] | Mapping[str, Samples],
+    options: Options,
+) -> Use:
+    """`source` is a function of the float model, or each method's samples, which then take turns."""
     with ExitStack() as stack:
-        model = FloatMethods(methods, stack)
-        if source is None:
-            model._replay({name: samples.random(method.program.signature) for name, method in methods.items()})
-        elif callable(source):
-            _call_users(source, model)
-        else:
-            model._replay(_read(source, model._manifests, preprocessing))
-        return model._use(wanted, is_random=source is None)
+        model = FloatMethods(methods, options, stack)
+        _call_users(source, model) if callable(source) else model._replay(source)
+        return model._use(wanted)
 
 
 def _call_users(function: Callable[[FloatMethods], object], model: FloatMethods) -> None:
@@ -112,23 +114,24 @@ def _call_users(function: Callable[[FloatMethods], object], model: FloatMethods)
         ) from error
 
 
-def _read(source: Any, manifests: Mapping[str, Mapping[str, Any]], how: Preprocessing) -> dict[str, Samples]:
-    sources, given, listed = sources_by_method(source, manifests), {}, dict[int, list[Any]]()
+def sources_of(source: Any, methods: Mapping[str, ImportedMethod], how: Preprocessing) -> dict[str, Any]:
+    """Each method's own samples, from data by method or from samples of any of their shapes."""
+    sources = sources_by_method(source, {name: method.about for name, method in methods.items()})
+    given, listed = {}, dict[int, list[Any]]()
     for name, own in sources.items():
-        signature = calling.signature(manifests[name])
+        signature = methods[name].program.signature
         is_shared = sum(each is own for each in sources.values()) > 1
         if is_shared and isinstance(own, Iterable) and not is_path(own) and not is_whole(own, signature):
             items = listed[id(own)] = listed.get(id(own)) or list(own)
             own = [item for item in items if _fits(item, signature, how)] or items
-        with in_method(name):
-            given[name] = samples.read(own, signature, preprocessing=how)
+        given[name] = own
     return given
 
 
 def _fits(item: Any, signature: samples.Signature, how: Preprocessing) -> bool:
     """Of samples that several methods share, each takes those of its own shapes."""
     try:
-        samples.read([item], signature, finite=False, preprocessing=how)
+        samples.read([item], signature, finite=(), preprocessing=how)
     except ArmpipeError:
         return False
     return True

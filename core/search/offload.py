@@ -3,9 +3,10 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
-from ..artifact.assemble import Assembly, plain_port
+from ..artifact.assemble import Assembly, Part, plain_port
 from ..artifact.firmware.host import Host
 from ..artifact.firmware.schedule import HAND_OVER_CYCLES
 from ..config.options import Options
@@ -13,11 +14,16 @@ from ..config.targets import Target
 from ..errors import Rejected
 from ..extension.records.backends import Estimate
 from ..extension.records.formats import CpuStep
-from ..frontend import calls
+from ..frontend.calls import Slot, convert
 from ..ir.graph import PICK, Graph, Node, Origin, runs_on_cpu
 from ..ir.ports import Port
 from ..passes.optimise.algebra import has_fixed_weights
 from ..passes.partition import CpuGraph, ends
+from ..pipeline import Fidelity, Trial, compiled, legalised, quantised
+from ..runtime.module import Module
+from ..runtime.preparing import Prepared
+from .moves import Move
+from .trials import Trials
 
 Price = Callable[[Graph], Estimate]  # Of a partition by itself, on the CPU if it is a `CpuGraph`.
 
@@ -30,7 +36,37 @@ _NO_PASS = ("tosa.RESHAPE", "tosa.RESCALE", "tosa.CLAMP")  # As a rule.
 _VIEWS = ("tosa.RESHAPE", "tosa.TRANSPOSE")
 
 
-def cheaper_calls(source: Graph, lowered: Graph, host: Host, price: Price, options: Options) -> dict[Origin, str]:
+def moved_calls(module: Module, trials: Trials) -> Move | None:
+    """PyTorch calls whose own kernels do better. They are found before the back end spends minutes on them."""
+    request, plugins = module.request, module.request.plugins
+    host, found = Host(request.host, plugins), {}
+    for name, program in module.programs.items():
+        if request.host and any(plugins.kernels(node.op, request.host) for node in program.graph.nodes()):
+            method = trials(trials.start, Fidelity.DRAFT).methods[name]
+            price, options = partial(_price, module, method), request.recipe.options
+            with suppress(Rejected):
+                found[name] = _cheaper_calls(method.program.graph, method.graph, host, price, options)
+    return Move(placements={name: {"cheaper": own} for name, own in found.items()}) if any(found.values()) else None
+
+
+def moved_nodes(module: Module, trial: Trial) -> Move | None:
+    """Parts of the quantised graph that the CPU's back end does better."""
+    found = {
+        name: frozenset(_cheaper_nodes(assembly, partial(_price, module, trial.methods[name])))
+        for name, assembly in trial.assemblies.items()
+    }
+    return Move(placements={name: {"nodes": own} for name, own in found.items()}) if any(found.values()) else None
+
+
+def _price(module: Module, method: Prepared, source: Graph) -> Estimate:
+    (part,) = quantised(module, method, [source])
+    assert isinstance(part, Part)
+    target, quick = method.editor_for(source).target, module.request.recipe.options.quickest()
+    rough = rough_estimate(legalised(module, method, part).finished, target)
+    return rough or compiled(module, method, part, quick, None).compiled.estimate or Estimate(0, 0, 0)
+
+
+def _cheaper_calls(source: Graph, lowered: Graph, host: Host, price: Price, options: Options) -> dict[Origin, str]:
     """The PyTorch calls whose own kernels beat what they were lowered to, or that do not fit the RAM that way.
 
     Unless the user names the CPU, a call must be far slower on the NPU.
@@ -51,27 +87,27 @@ def cheaper_calls(source: Graph, lowered: Graph, host: Host, price: Price, optio
     return found
 
 
-def cheaper_nodes(assembly: Assembly, price: Price) -> set[Node]:
+def _cheaper_nodes(assembly: Assembly, price: Price) -> set[Node]:
     """Whole layers, the products in them, and partitions too small for their hand-over.
 
     Layers with weights stay: they wait on flash, which the CPU's estimate knows nothing of.
     """
-    search, moved = _Search(assembly.graph, price), set[Node]()
+    savings, moved = _Savings(assembly.graph, price), set[Node]()
     for part in assembly.parts:
         nodes = [node for node in part.source.nodes() if not node.is_constant]
         cycles = part.compiled.estimate.cycles if part.compiled.estimate else 0
-        if len(assembly.steps) > 1 and search.saving(nodes, cycles + HAND_OVER_CYCLES) > 0:
+        if len(assembly.steps) > 1 and savings.saving(nodes, cycles + HAND_OVER_CYCLES) > 0:
             moved.update(nodes)
     layers = _by_layer(node for part in assembly.parts for node in part.source.nodes())
     for origin, cycles in _spent(assembly).items():
         if cycles > HAND_OVER_CYCLES and (nodes := layers.get(origin, [])):
-            products = [search.with_views(node) for node in nodes if node.op == "tosa.MATMUL"]
+            products = [savings.with_views(node) for node in nodes if node.op == "tosa.MATMUL"]
             choices = [
-                (search.saving(nodes, cycles), nodes),
-                (sum(map(search.saving, products)), [node for product in products for node in product]),
+                (savings.saving(nodes, cycles), nodes),
+                (sum(map(savings.saving, products)), [node for product in products for node in product]),
             ]
             saving, best = max(choices, key=lambda choice: choice[0])
-            inputs, outputs = ends(best, search.users, assembly.graph.outputs)
+            inputs, outputs = ends(best, savings.users, assembly.graph.outputs)
             moved.update(best if saving > _hand_over(inputs + outputs) else ())
     return moved
 
@@ -85,7 +121,7 @@ def rough_estimate(finished: Graph, target: Target) -> Estimate | None:
     return Estimate(sum(moved) * _MACS_A_BYTE // target.macs, max(moved), 0)
 
 
-class _Search:
+class _Savings:
     def __init__(self, graph: Graph, price: Price) -> None:
         self.users, self._results, self._price = graph.users(), set(graph.outputs), price
         self._known: dict[Any, float] = {}  # A model repeats its layers.
@@ -152,5 +188,5 @@ def _as_step(call: Node, users: Sequence[Node]) -> CpuStep:
 
     inputs, picked = tuple(map(port, call.inputs)), {x.attrs["index"]: port(x) for x in users if x.op == PICK}
     outputs = tuple(map(picked.get, range(call.attrs["results"]))) if "results" in call.attrs else (port(call),)
-    arguments = calls.convert(call.attrs["arguments"], calls.Slot, lambda slot: inputs[slot.index])
+    arguments = convert(call.attrs["arguments"], Slot, lambda slot: inputs[slot.index])
     return CpuStep(call.op, call.origin.layer, arguments, inputs, outputs)

@@ -14,18 +14,21 @@ from ..config import targets
 from ..config.options import require_known
 from ..config.progress import Progress
 from ..config.targets import Target
+from ..delivery import built
 from ..errors import ArmpipeError, Declined, PluginError, TosaError
 from ..extension import registry
 from ..extension.records.operators import Record, SupportCheck, Visitor
 from ..extension.registry import packet
 from ..extension.request import Request
+from ..frontend import ONLY_METHOD
 from ..frontend.loading import exported_program
 from ..frontend.program import import_program
+from ..frontend.sizes import at_sizes
 from ..ir.dtypes import DType
 from ..ir.graph import INPUT, Node
 from ..passes.lower.visiting import Lowering
-from ..pipeline import compile_model
 from ..runtime.accuracy.sqnr import sqnr
+from ..runtime.module import import_module
 from ..tosa import reference
 from . import examples as sources
 from .examples import Example
@@ -66,8 +69,8 @@ def check(
         named -= {target.family for target in plugins.targets if target.typical}
         chosen = [target.name for target in plugins.targets if target.typical or target.family in named]
     names = [chosen] if isinstance(chosen, str) else chosen
-    requests = [Request.of(target, None, {"effort": 0, "plugins": added}, "model") for target in names]
-    return [outcome for example in calls for outcome in _outcomes(Trial(example), records, requests, vary)]
+    requests = [Request.of(target, None, {"effort": 0, "min_sqnr": 0, "plugins": added}, "model") for target in names]
+    return [outcome for example in calls for outcome in _outcomes(Case(example), records, requests, vary)]
 
 
 def _guesses(records: Sequence[Record]) -> Iterator[Example]:
@@ -76,20 +79,20 @@ def _guesses(records: Sequence[Record]) -> Iterator[Example]:
             yield sources.from_source(*next(sources.guessed(op)))
 
 
-def _outcomes(trial: "Trial", records: Sequence[Record], requests: Sequence[Request], vary: bool) -> Iterator[Outcome]:
-    example = trial.example
-    used = {name for node in trial.program.graph.nodes() for name in (node.op, packet(node.op))}
+def _outcomes(case: "Case", records: Sequence[Record], requests: Sequence[Request], vary: bool) -> Iterator[Outcome]:
+    example = case.example
+    used = {name for node in case.program.graph.nodes() for name in (node.op, packet(node.op))}
     own = [record for record in records if used & set(record.ops)]
     # Which TOSA a call leads to is not known yet, so records for TOSA count only where no others do.
     own = own or [record for record in records if record.ops[0].startswith("tosa.")]
     own = [record for record in own if not isinstance(record, SupportCheck)] or own
     claimed = [request for request in requests if any(request.target.matches(record.targets) for record in own)]
     if not claimed:
-        ops = ", ".join(sorted({node.origin.op for node in trial.program.graph.nodes()} - {""})) or "no operator"
+        ops = ", ".join(sorted({node.origin.op for node in case.program.graph.nodes()} - {""})) or "no operator"
         yield Outcome(repr(example), "any target", FAILED, f"it uses {ops}, which the plugin does not claim")
     varied: set[tuple[bool, ...]] = set()
-    near: dict[str, Trial] = {}
-    attempts = [trial.attempt(request) for request in claimed]
+    near: dict[str, Case] = {}
+    attempts = [case.attempt(request) for request in claimed]
     works_somewhere = any(status == OK for status, _ in attempts)
     for request, (status, detail) in zip(claimed, attempts, strict=True):
         target = request.target
@@ -106,7 +109,7 @@ def _outcomes(trial: "Trial", records: Sequence[Record], requests: Sequence[Requ
             for neighbour in sources.neighbours(example, types):
                 call = repr(neighbour)
                 with suppress(_Unusable):
-                    near[call] = near.get(call) or Trial(neighbour)
+                    near[call] = near.get(call) or Case(neighbour)
                     yield _outcome(call, target, *near[call].attempt(request))
 
 
@@ -134,7 +137,7 @@ class _Lowering(Lowering):
             raise _DeclinedElsewhere(f"it calls {op}: {reason}") from reason
 
 
-class Trial:
+class Case:
     """An example, exported once, with its samples and PyTorch's results."""
 
     def __init__(self, example: Example) -> None:
@@ -163,7 +166,8 @@ class Trial:
         too_much = "its types and support checks promise too much"
         try:
             self._lower(request)
-            build = compile_model(self.exported, None, self.inputs, request, Progress(), hold_out=False)
+            methods = at_sizes({ONLY_METHOD: self.exported}, [])
+            build = built(import_module(methods, self.inputs, None, request, Progress(), holds_out=False))
             if refused := build.report["cpu_layers"]:
                 if request.target.family == targets.TOSA_0_80:  # It lacks a few operators, which no plugin need state.
                     return _ELSEWHERE, refused[0]["reason"]

@@ -94,15 +94,15 @@ def everything(conv, depthwise, up, norm, x, ids):
 
 @pytest.mark.parametrize(("target", "activations"), [(U55, "int8"), (U85, "int8"), (U85, "int16"), (INT, "int8")])
 def test_the_self_check_has_the_reference_models_bits(target, activations, monkeypatch):
-    seen, measure = [], selfcheck.SelfCheck.measure
-    monkeypatch.setattr(selfcheck.SelfCheck, "measure", lambda *args: seen.append(args[:2]) or measure(*args))
+    seen, actual = [], selfcheck.SelfCheck.actual
+    monkeypatch.setattr(selfcheck.SelfCheck, "actual", lambda *args: seen.append(args[:2]) or actual(*args))
     layers = nn.Conv2d(3, 8, 3, 2), nn.Conv2d(8, 8, 3, padding=2, dilation=2, groups=8), nn.ConvTranspose2d(8, 8, 3, 2)
     columns = normal(1, 3, 17, 17), torch.randint(9, (32, 5))
     build = compiled(Function(everything, *layers, nn.LayerNorm(8)), *columns, target=target, activations=activations)
     unseen = [normal(1, 3, 17, 17, samples=4).numpy() * 1.5, columns[1][:4].numpy()]
-    ((check, assembly),) = seen
-    check.data = Data(unseen)
-    rows = zip(*check.actual(assembly, range(4)), strict=True)
+    ((check, assemblies),) = seen
+    check.methods["model"].data = Data(unseen)
+    rows = zip(*check.actual(assemblies, {"model": range(4)})["model"], strict=True)
     for ours, fast, theirs in zip(rows, build.run(unseen), build.run(unseen, reference=True), strict=True):
         np.testing.assert_array_equal(np.stack(ours), theirs)
         np.testing.assert_array_equal(fast, theirs)

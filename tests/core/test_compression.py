@@ -12,7 +12,6 @@ from torch import nn
 from armpipe import ArmpipeError
 from armpipe.quantise.compress.regression import refit
 from armpipe.report.summary import summary
-from armpipe.runtime.accuracy.decisions import expected_agreement
 from armpipe.runtime.accuracy.sqnr import sqnr
 from helpers import INT, NPUS, U55, U85, Function, check, compiled, expected, normal
 
@@ -59,13 +58,6 @@ def test_a_refit_prunes_better_than_dropping_the_smallest_weights():
     assert errors[0] < errors[1] / 4
 
 
-def test_expected_agreement_is_what_many_samples_count():
-    scores = 3 * np.random.default_rng(0).standard_normal((20000, 10))
-    noisy = scores + 0.2 * np.random.default_rng(1).standard_normal(scores.shape)
-    counted = np.mean(scores.argmax(1) == noisy.argmax(1))
-    assert expected_agreement(scores[:64], noisy[:64], scores[:1000]) == pytest.approx(counted, abs=0.015)
-
-
 def redundant():
     """A residual block and a gated depthwise block, far wider than their few inputs need."""
 
@@ -103,12 +95,12 @@ def test_each_setting_of_a_recipe_saves_and_is_made_up_for(settings, cost, share
 @pytest.mark.parametrize("target", NPUS)
 def test_compress_keeps_a_stated_sqnr_on_unseen_data_and_its_recipe_repeats(target):
     model, x, unseen = redundant(), normal(1, 2, 8, 8), normal(1, 2, 8, 8, samples=8)
-    build = compiled(model, x, target=target, compress=True, min_sqnr=22, effort=0)
+    build = compiled(model, x, target=target, compress=True, min_sqnr=22, effort=0, output_kind="values")
     assert sqnr(expected(model, unseen)[0], build.run(unseen, stream=True)[0]) > 21
     first = build.report["search"]["trials"][0]
     assert build.report["cycles"] < 0.75 * first["cycles"] and build.report["flash_bytes"] < 0.6 * first["flash_bytes"]
     again = compiled(model, x, target=target, recipe=tomllib.loads(build.files["recipe.toml"].decode()))
-    assert {name: again.files[name] for name in build.files} == build.files
+    assert {name: again.files[name] for name in again.files} == {k: x for k, x in build.files.items() if "/" not in k}
     assert build.files["report.html"].count(b"<circle") == len(build.report["search"]["trials"])
 
 
@@ -138,7 +130,9 @@ def test_compress_keeps_a_classifiers_decisions(goal):
     (want,), (got,) = expected(model, x[500:]), build.run(x[500:])
     assert np.mean(want.argmax(-1) == got.argmax(-1)) > 0.945
     assert build.report["flash_bytes"] < 0.7 * build.report["search"]["trials"][0]["flash_bytes"]
-    assert goal != "none" or "% of decisions on 56 unfitted samples, for a goal of 96.5" in summary(build.report)
+    assert goal != "none" or "% of decisions, estimated on 88 unfitted samples, for a goal of 97.3" in summary(
+        build.report
+    )
 
 
 def test_compress_narrows_activations_and_leaves_what_a_recipe_sets():
@@ -151,7 +145,7 @@ def test_compress_narrows_activations_and_leaves_what_a_recipe_sets():
 
 def test_few_samples_do_not_make_a_low_rank_look_exact():
     model, x = nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 64)), normal(1, 64, samples=12)
-    report = compiled(model, x, target=U55, compress=True, min_sqnr=18).report
+    report = compiled(model, x, target=U55, compress=True, min_sqnr=18, output_kind="values").report
     assert report["flash_bytes"] < 0.9 * report["search"]["trials"][0]["flash_bytes"]
 
 

@@ -2,16 +2,15 @@
 
 from types import SimpleNamespace
 
-import numpy as np
 import pytest
 import torch
 from torch import nn
 
 import armpipe
-from armpipe import api, pipeline
+from armpipe import api
 from armpipe.frontend import importer
 from armpipe.report.summary import summary
-from armpipe.runtime.accuracy.parts import find_parts
+from armpipe.runtime import preparing
 from armpipe.runtime.accuracy.sqnr import sqnr
 from helpers import FP, INT, NPUS, U55, U85, Function, check, compiled, expected, normal
 
@@ -34,17 +33,16 @@ def test_the_check_leaves_the_users_model_as_it_was():
 
 
 def test_the_checked_samples_are_not_calibrated_on(monkeypatch):
-    seen, calibrate, x = [], pipeline.calibrate, normal(1, 8, samples=40)
+    seen, calibrate, x = [], preparing.calibrate_together, normal(1, 8, samples=40)
     monkeypatch.setattr(
-        pipeline, "calibrate", lambda graph, data, *rest: seen.extend(data) or calibrate(graph, data, *rest)
+        preparing, "calibrate_together", lambda own, *rest: seen.extend(own[0].samples) or calibrate(own, *rest)
     )
     model = nn.Linear(8, 8)
     build = compiled(model, x, target=INT)
     unseen = torch.stack([sample for sample in x if not (seen[0] == sample.numpy()).all((1, 2)).any()])
     accuracy = build.report["accuracy"]
     assert (accuracy["held_out"], accuracy["samples"], len(unseen)) == (True, 5, 5)
-    assert accuracy["sqnr_db"] == pytest.approx(sqnr(*expected(model, unseen), *build.run(unseen)), abs=0.06)
-    assert (seen[0].min(), seen[0].max()) == (x.min(), x.max())
+    assert accuracy["by_output"][0] == pytest.approx(sqnr(*expected(model, unseen), *build.run(unseen)), abs=0.06)
     assert "5 held-out samples" in summary(build.report) and not notices(build)
 
 
@@ -60,27 +58,14 @@ def detector():
 
 
 @pytest.mark.parametrize("target", NPUS)
-def test_a_lost_part_is_named_with_a_remedy_that_works(target):
+def test_a_lost_part_is_named_and_a_goal_mends_it(target):
     model, x, unseen = detector(), normal(1, 16, samples=64), normal(1, 16)
     build = compiled(model, x, target=target)
     assert build.report["accuracy"]["by_output"][0] > 35 > 10 > build.report["accuracy"]["sqnr_db"]
-    assert (
-        "accuracy is poor" in notices(build)
-        and "output[:, 4:12]" in notices(build)
-        and "--min-sqnr 30" in notices(build)
-    )
+    assert "accuracy is poor" in notices(build) and "output[:, 4:12]" in notices(build)
     mended = compiled(model, x, target=target, min_sqnr=30)
     (want,), (got,) = expected(model, unseen), mended.run(unseen, stream=True)
     assert sqnr(want[..., 4:], got[..., 4:]) > 29 and not notices(mended)
-
-
-def test_parts_are_what_is_small_in_every_sample():
-    random = np.random.default_rng(0)
-    x = random.normal(size=(8, 1, 30, 6))
-    assert [part.indices for part in find_parts([x * [1, 900, 1, 900, 30, 30]])] == [(0, 2), (4, 5), (1, 3)]
-    pauses = np.where(random.random((8, 1, 30, 1)) < 0.5, 1e-3, 1)
-    scores = torch.tensor(x * 9).softmax(-1).numpy()
-    assert not find_parts([x, x * pauses, scores, np.maximum(x - np.arange(6), 0) * 5])
 
 
 def test_one_bad_sample_among_good_ones_is_named():

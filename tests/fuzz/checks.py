@@ -10,12 +10,12 @@ import torch
 
 import armpipe
 import piped
-from armpipe import pipeline
+from armpipe import delivery, pipeline
 from armpipe.artifact.manifest import all_partitions
 from armpipe.passes.interpret import interpret
 from armpipe.quantise.convert import operators
 from armpipe.report.warnings import POOR_ACCURACY
-from armpipe.runtime import selfcheck
+from armpipe.runtime import module, preparing, programs
 from armpipe.tosa import reader, reference
 from armpipe.tosa.evaluate import to_numpy, to_torch, torch_type
 from helpers import firmware_of
@@ -54,17 +54,22 @@ def _watching(script):
     stages, program = Stages(), program_of(script)
 
     def lowered(result, *_):
-        stages.graphs, stages.quantisers = {"lowered": result[0]}, []
+        stages.graphs = {"lowered": result[0]}
 
-    def reported(_, request, program, assembly, *rest):
+    def evaluated(*_):
+        stages.quantisers = []
+
+    def reported(_, module, solution, *rest):
+        (assembly,) = solution.trial.assemblies.values()
         stages.partitions = assembly.parts + assembly.cpu_parts
 
     watchers = [
-        (pipeline, "lower_with_pins", lowered),
-        (pipeline, "optimise", lambda graph, *_: stages.graphs.update(optimised=graph)),
-        (pipeline, "calibrate", lambda result, *_: stages.graphs.update(calibrated=result.graph)),
+        (preparing, "lower_with_pins", lowered),
+        (preparing, "optimise", lambda graph, *_: stages.graphs.update(optimised=graph)),
+        (preparing, "calibrate_together", lambda result, *_: stages.graphs.update(calibrated=result[0].graph)),
+        (pipeline, "prepare", evaluated),
         (operators._Quantiser, "run", lambda _, quantiser, *__: stages.quantisers.append(quantiser)),
-        (pipeline, "write_report", reported),
+        (delivery, "written", reported),
     ]
 
     def watched(function, watcher):
@@ -77,22 +82,21 @@ def _watching(script):
     with ExitStack() as stack:
         for owner, name, watcher in watchers:
             stack.enter_context(patch.object(owner, name, watched(getattr(owner, name), watcher)))
-        stack.enter_context(patch.object(pipeline, "exported_program", lambda *_: None))
-        stack.enter_context(patch.object(pipeline, "import_program", lambda *_: program))
-        stack.enter_context(patch.object(pipeline, "float_model", lambda *_: partial(_in_pytorch, script)))
-        stack.enter_context(patch.object(selfcheck, "held_out", lambda *_: []))  # The bounds allow for no unseen range.
+        stack.enter_context(patch.object(delivery, "exported_methods", lambda *_: {"model": None}))
+        stack.enter_context(patch.object(programs, "import_program", lambda *_: program))
+        stack.enter_context(patch.object(module, "started", lambda *_: partial(_in_pytorch, script)))
+        # The bounds allow for no unseen range, and a script has results only for its own samples.
+        stack.enter_context(patch.object(module, "hold_out", lambda *_: None))
+        stack.enter_context(patch.object(module, "with_long_runs", lambda calls, *_: calls))
         yield stages
 
 
-def _in_pytorch(script, samples):
+def _in_pytorch(script, sample, state=None):
     inputs, outputs = ([to_numpy(x) for x in without_state(script, columns)] for columns in in_pytorch(script))
-    for sample in samples:
-        index = next(
-            i
-            for i in range(len(outputs[0]))
-            if all(np.array_equal(x, xs[i]) for x, xs in zip(sample, inputs, strict=True))
-        )
-        yield [column[index, ...] for column in outputs]
+    index = next(
+        i for i in range(len(outputs[0])) if all(np.array_equal(x, xs[i]) for x, xs in zip(sample, inputs, strict=True))
+    )
+    return [column[index, ...] for column in outputs]
 
 
 def build_of(script, target, refused=(), in_float=(), as_c=False, methods=False, **options):
@@ -102,7 +106,7 @@ def build_of(script, target, refused=(), in_float=(), as_c=False, methods=False,
     options |= {"recipe": {"operators": {op: {"cpu": True} for op in in_float if op in used}}} if in_float else {}
     calibration = tuple(without_state(script, in_pytorch(script)[0]))
     with _watching(script) as stages:
-        return armpipe.compile(None, target=target, calibration=calibration, **options), stages
+        return armpipe.compile(None, target=target, calibration=calibration, **{"min_sqnr": 0, **options}), stages
 
 
 def check(script, target, validate=True, as_c=False, **options):

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ...ir.dtypes import Array
 from ...ir.graph import Graph, Node
-from ...passes.interpret import chunks, interpret
+from .branches import observe_taken
 
 MASKED = -1e4  # A logit below this is a mask's.
 
@@ -66,6 +66,5 @@ def observe_channels(
                 observed.energies[node] = observed.energies.get(node, 0) + rows.square().sum(0).double().numpy()
 
     if wanted or any(node.op == "prim.BELOW_PEAK" for node in graph.nodes()):
-        for chunk in chunks(graph, samples):
-            interpret(graph, chunk, observe)
+        observe_taken(graph, samples, observe)
     return observed

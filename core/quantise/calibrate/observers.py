@@ -11,12 +11,13 @@ from torch import Tensor
 
 from ...ir.dtypes import Array
 from ...ir.graph import Graph, Node
-from ...passes.interpret import chunks, interpret
+from .branches import observe_taken
 from .hessian import Hessian, has_hessian
 
 _MOST_COUNTED = 1 << 17  # Of one tensor in one chunk; a larger one is sampled.
 _HUGE = 1e30  # Stands for infinity, so that arithmetic on ranges stays finite.
 _OUTLYING = 128.0  # Below this share of the peak, a value has under 8 of 16 bits.
+_FEWEST_TAIL, _TAIL = 4, 16  # Samples, whose extremes give the shape of a tail.
 _SAME_ELEMENTS = {"tosa.RESHAPE", "tosa.TRANSPOSE", "tosa.REVERSE", "tosa.TILE", "prim.PRECISE"}
 
 
@@ -30,6 +31,11 @@ class HistogramObserver:
     high: float = -math.inf
     # The count, sum and sum of squares of each sample's absmax.
     absmax_sums: Array = field(default_factory=lambda: np.zeros(3))
+    extremes: Array = field(default_factory=lambda: np.zeros((2, 0)))  # The few largest -minima and maxima of samples.
+    grid: float | None = None  # The step of an input whose values are all multiples of one,
+    is_sound: bool = False  # and whether that is the whole range of 16-bit sound.
+    room: float = 1.0  # How much larger it is expected to get in use.
+    limits: tuple[float, float] = (-math.inf, math.inf)  # Past these an output holds only a mask's filler.
 
     def add(self, value: Tensor) -> None:
         rows = value.detach().reshape(len(value), -1)
@@ -40,6 +46,7 @@ class HistogramObserver:
         self.low, self.high = min(self.low, float(lows.min())), max(self.high, float(highs.max()))
         absmax = torch.maximum(highs, -lows).double().numpy()
         self.absmax_sums += (len(absmax), absmax.sum(), absmax @ absmax)
+        self.extremes = _largest(self.extremes, torch.stack([-lows, highs]).double().numpy())
         step = _coprime(rows.numel() // _MOST_COUNTED + 1, rows.shape[1])
         keys = rows.numpy().reshape(-1)[::step].view(np.uint32) >> 16
         counts = np.bincount(keys, minlength=1 << 16) * float(step)
@@ -62,6 +69,15 @@ class HistogramObserver:
         return spread / max(self.high, -self.low, 1e-30)
 
     @property
+    def tails(self) -> Array:
+        """Below and above: the mean excess of an unseen sample that passes all those seen (peaks over a threshold)."""
+        if (count := int(self.absmax_sums[0])) < _FEWEST_TAIL:  # Only the size of the tensor says anything.
+            return np.full(2, max(self.high, -self.low, 0) / math.log(2 + self.counts.sum()) / 2)
+        top = self.extremes[:, : max(min(count // 4, _TAIL), _FEWEST_TAIL)]
+        excess: Array = top[:, :-1].mean(1) - top[:, -1]
+        return excess
+
+    @property
     def has_outliers(self) -> bool:
         """Whether most values are so far below the peak that even 16 bits leave them few codes."""
         sizes = np.abs(self.values)
@@ -72,13 +88,19 @@ class HistogramObserver:
         bins, counts = np.concatenate([self.bins, other.bins]), np.concatenate([self.counts, other.counts])
         unique, position = np.unique(bins, return_inverse=True)
         low, high = min(self.low, other.low), max(self.high, other.high)
-        return HistogramObserver(unique, np.bincount(position, counts), low, high, self.absmax_sums + other.absmax_sums)
+        sums, extremes = self.absmax_sums + other.absmax_sums, _largest(self.extremes, other.extremes)
+        return HistogramObserver(unique, np.bincount(position, counts), low, high, sums, extremes)
 
     @classmethod
     def of(cls, values: Array) -> "HistogramObserver":
         observer = cls()
         observer.add(torch.from_numpy(np.array(values, np.float32, order="C"))[None])
         return observer
+
+
+def _largest(*extremes: Array) -> Array:
+    ordered: Array = -np.sort(-np.concatenate(extremes, 1))
+    return ordered[:, :_TAIL]
 
 
 def _coprime(step: int, size: int) -> int:
@@ -112,6 +134,5 @@ def collect_statistics(graph: Graph, samples: Sequence[Array]) -> Statistics:
         if has_hessian(node):
             statistics.hessians.setdefault(node.inputs[1], Hessian(node)).add(node, operands[0], count)
 
-    for chunk in chunks(graph, samples):
-        interpret(graph, chunk, observe)
+    observe_taken(graph, samples, observe)
     return statistics

@@ -1,64 +1,88 @@
-"""The parts of an output that are unlike in size, such as boxes in pixels beside their scores.
+"""The parts of a model's outputs, each with what it is for. That decides how its error is measured."""
 
-The large part sets a scale that can erase the small one, and hides that in the SQNR of the whole.
-"""
-
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from enum import StrEnum
+from typing import Any
 
 import numpy as np
 
 from ...ir.dtypes import Array
 
-_UNLIKE = 8.0  # In amplitude, which is three bits.
-_ALWAYS = 3.0  # By which they differ in every sample. Otherwise it is the data that is quiet there, not the part.
-_DEAD = 1e-6  # Of the output's peak: float32's own rounding, as in the channels that training has switched off.
+Runs = tuple[tuple[int, int], ...]  # Ranges of indices along one axis.
+
 _NAMED_RUNS = 3
 
 
-@dataclass(frozen=True)
-class Part:
-    output: int
-    axis: int
-    indices: tuple[int, ...]
+class Purpose(StrEnum):
+    VALUES = "values"  # Judged about their mean.
+    RELATIVE = "relative"  # Each error counts as a share of its value.
+    LOGITS = "logits"  # Judged without the offset of each row.
+    PROBABILITIES = "probabilities"
+    CLASSES = "classes"  # Integers and truth values, which are right or wrong.
 
-    def of(self, outputs: Sequence[Array]) -> Array:
-        """From one sample."""
-        return outputs[self.output].take(self.indices, self.axis)
+
+@dataclass(frozen=True)
+class OutputPart:
+    output: int
+    purpose: Purpose
+    runs: tuple[Runs | None, ...]  # For each axis. None is all of it.
+    axis: int | None = None  # Where the classes or channels lie. Without one, each score is a decision of its own.
+    centre: tuple[float, ...] = (0.0,)  # The mean of the whole part, or of each channel.
+    filler: float | None = None  # Values at or beyond this are a mask's.
+    is_decisive: bool = False  # Whether the best score stands so far out that this is surely a classifier.
+
+    def index(self, shape: Sequence[int]) -> tuple[Array, ...]:
+        """Picks the part out of one sample's output."""
+        along = (
+            np.concatenate([np.arange(*run) for run in runs or ((0, size),)])
+            for runs, size in zip(self.runs, shape, strict=True)
+        )
+        return np.ix_(*along)
+
+    def rows(self, output: Array) -> Array:
+        """[rows, classes] of one sample."""
+        values = output[self.index(output.shape)] if any(self.runs) else output
+        if self.axis is None:
+            return values.reshape(-1, 1).astype(np.float64)
+        return np.moveaxis(values, self.axis, -1).reshape(-1, values.shape[self.axis]).astype(np.float64)
+
+    def is_masked(self, rows: Array) -> Array:
+        if self.filler is None:
+            return np.zeros(rows.shape, bool)
+        return rows <= self.filler if self.filler < 0 else rows >= self.filler
+
+    @property
+    def decides(self) -> bool:
+        return self.purpose in (Purpose.LOGITS, Purpose.PROBABILITIES, Purpose.CLASSES)
+
+    def decisions(self, rows: Array) -> Array:
+        """The class of each row. A single score says yes or no."""
+        if self.purpose is Purpose.CLASSES:
+            return rows.ravel()
+        threshold = 0.5 if self.purpose is Purpose.PROBABILITIES else 0.0
+        return np.ravel(rows.argmax(1) if rows.shape[1] > 1 else rows > threshold)
 
     def name(self, output_names: Sequence[str]) -> str:
-        runs = np.split(self.indices, np.flatnonzero(np.diff(self.indices) != 1) + 1)
-        texts = [f"{run[0]}:{run[-1] + 1}" for run in runs[:_NAMED_RUNS]] + ["..."] * (len(runs) > _NAMED_RUNS)
-        return f"{output_names[self.output]}[{':, ' * self.axis}{' and '.join(texts)}]"
+        def text(runs: Runs | None) -> str:
+            named = [f"{start}:{stop}" for start, stop in (runs or ())[:_NAMED_RUNS]]
+            return " and ".join(named + ["..."] * (len(runs or ()) > _NAMED_RUNS)) or ":"
+
+        last = max((axis for axis, runs in enumerate(self.runs) if runs), default=-1)
+        return output_names[self.output] + f"[{', '.join(map(text, self.runs[: last + 1]))}]" * (last >= 0)
+
+    def to_json(self) -> dict[str, Any]:
+        runs = [each and list(map(list, each)) for each in self.runs]
+        return asdict(self) | {"purpose": str(self.purpose), "runs": runs, "centre": list(self.centre)}
+
+    @classmethod
+    def from_json(cls, entry: Mapping[str, Any]) -> "OutputPart":
+        runs = tuple(each and tuple(map(tuple, each)) for each in entry["runs"])
+        rest = entry["axis"], tuple(entry["centre"]), entry["filler"], entry["is_decisive"]
+        return cls(entry["output"], Purpose(entry["purpose"]), runs, *rest)
 
 
-def find_parts(outputs: Sequence[Array]) -> list[Part]:
-    """From the float model's outputs, stacked over samples."""
-    parts = []
-    for index, column in enumerate(outputs):
-        values = np.nan_to_num(column.astype(np.float64), posinf=0, neginf=0)
-        if column.dtype.kind != "f" or 0 <= values.min() <= values.max() <= 1:  # A small probability is only small.
-            continue
-        for axis, size in enumerate(column.shape[1:]):
-            lines = np.moveaxis(values, axis + 1, 1).reshape(len(values), size, -1)
-            is_alive = (lines != 0).mean((0, 2)) > 0.5  # A unit that a ReLU mostly holds at zero is no part either.
-            is_alive &= np.abs(lines).max((0, 2)) > _DEAD * np.abs(values).max()
-            groups = _groups(np.square(lines).mean(2), np.flatnonzero(is_alive)) if lines[:, 0].size > 2 else []
-            parts += [Part(index, axis, tuple(sorted(group.tolist()))) for group in groups if len(groups) > 1]
-    return parts
-
-
-def _groups(power: Array, members: Array) -> list[Array]:
-    """Split by the logarithm of power, [samples, indices], where that leaves least variance (Otsu's method)."""
-    if len(members) < 2:
-        return [members]
-    members = members[np.argsort(power[:, members].mean(0))]
-    levels, counts = np.log(power[:, members].mean(0) + 1e-300) / 2, np.arange(1, len(members))
-    below = levels.cumsum()[:-1]
-    gaps = (levels.sum() - below) / counts[::-1] - below / counts
-    cut = int(np.argmax(gaps**2 * counts * counts[::-1]))
-    small, large = members[: cut + 1], members[cut + 1 :]
-    is_steady = np.mean(power[:, small].mean(1) * _ALWAYS**2 <= power[:, large].mean(1)) >= 0.8
-    if gaps[cut] < np.log(_UNLIKE) or not is_steady:
-        return [members]
-    return [*_groups(power, small), *_groups(power, large)]
+def runs_of(indices: Array, size: int) -> Runs | None:
+    """Of sorted indices along an axis of that size."""
+    runs = np.split(indices, np.flatnonzero(np.diff(indices) != 1) + 1)
+    return tuple((int(run[0]), int(run[-1]) + 1) for run in runs) if len(indices) < size else None

@@ -121,7 +121,9 @@ class _Edit:
             "weight_data": stored[WEIGHTS],
             "resident_data": stored[RESIDENT],
         }
-        np.savez(archive := io.BytesIO(), **arrays | {key: np.frombuffer(bytes(x), np.uint8) for key, x in contents.items()})
+        np.savez(
+            archive := io.BytesIO(), **arrays | {key: np.frombuffer(bytes(x), np.uint8) for key, x in contents.items()}
+        )
         saved = sum(old.cycles - new.cycles for old, new in zip(self.stream.operations, rows, strict=True))
         stream = replace(
             self.stream,

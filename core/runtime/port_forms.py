@@ -19,23 +19,28 @@ from ..frontend.program import Program
 from ..ir.dtypes import Array, DType
 from ..ir.graph import Graph, Node, rewired, walk
 from ..ir.ports import Channels
-from ..runtime.accuracy.parts import Part
-from ..runtime.evaluation import stacked
-from ..runtime.selfcheck import SelfCheck
+from .accuracy.parts import OutputPart
+from .evaluation import stacked
+from .module import Module
+from .selfcheck import Calls
 
 _WORTH_A_SCALE = 4.0  # The ratio of the widest channel's range to the narrowest's.
 _MOST_CHANNELS, _MOST_PARTS = 4096, 16
-_LEAST_VALUES = 16  # Of a channel, to tell its range from.
+_LEAST_VALUES = 6  # Of a channel, to tell its range from.
+_MOST_SAMPLES = 256
 
 
-def with_port_forms(program: Program, check: SelfCheck, options: Options) -> Program:
-    if options.io_scales == "channel":
-        return _with_channel_scales(program, check)
-    return _with_split_outputs(program, check.parts) if options.split_outputs else program
+def with_port_forms(module: Module, name: str, options: Options) -> Program:
+    program = module.programs[name]
+    if program.is_integer:
+        return program
+    if options.io_scales == "channel" and module.check:
+        return _with_channel_scales(program, module.check.methods[name])
+    return _with_split_outputs(program, module.parts[name]) if options.split_outputs else program
 
 
-def _with_channel_scales(program: Program, check: SelfCheck) -> Program:
-    indices = spread(check.fitted, 4 * check.affordable)
+def _with_channel_scales(program: Program, check: Calls) -> Program:
+    indices = spread(check.fitted, min(4 * check.affordable, _MOST_SAMPLES))
     graph, count = program.graph, len(program.input_names)
     columns = [*(column[indices] for column in check.data.samples[:count]), *stacked(check.expected(indices))]
     ends = (*graph.inputs[:count], *graph.outputs[: len(program.output_names)])
@@ -48,8 +53,8 @@ def _with_channel_scales(program: Program, check: SelfCheck) -> Program:
     outputs = rewired(graph, new)
     for index, channels in enumerate(found[count:]):
         if channels:
-            own = [part for part in check.parts if (part.output, part.axis) == (index, channels.axis)]
-            cuts = _cuts(own, outputs[index])[1][1:-1] if _is_joined(outputs[index]) else []
+            own = [part for part in check.parts if part.output == index]
+            cuts = _edges(own, channels.axis)[1:-1] if _is_joined(outputs[index]) else []
             normalise = partial(_normalised, channels, cuts)
             (outputs[index],) = _applied(normalise, outputs[index], f"output{index}.")
     named = zip((*program.input_names, *program.output_names), found, strict=True)
@@ -92,11 +97,11 @@ def _normalised(channels: Channels, cuts: list[int], x: Tensor) -> list[Tensor]:
     return [torch.cat([(part - centres) * (1 / gains) for part, gains, centres in parts], axis)]
 
 
-def _with_split_outputs(program: Program, parts: Sequence[Part]) -> Program:
+def _with_split_outputs(program: Program, parts: Sequence[OutputPart]) -> Program:
     names, outputs = [], []
     pieces: dict[str, tuple[str, int]] = {}
     for index, (name, node) in enumerate(zip(program.output_names, program.graph.outputs, strict=False)):
-        axis, edges = _cuts([part for part in parts if part.output == index], node)
+        axis, edges = _cuts([part for part in parts if part.output == index], node.rank)
         own = [f"{name}_{start}_{stop}" for start, stop in pairwise(edges)] if edges else [name]
         names += own
         if edges:
@@ -110,19 +115,15 @@ def _with_split_outputs(program: Program, parts: Sequence[Part]) -> Program:
     return replace(program, graph=graph, output_names=names, pieces=pieces)
 
 
-def _cuts(parts: Sequence[Part], node: Node) -> tuple[int, list[int]]:
-    """The first axis that falls into a few runs, and their edges."""
-    for axis in dict.fromkeys(part.axis for part in parts):
-        owners = {index: part for part in parts if part.axis == axis for index in part.indices}
-        known = sorted(owners)
-        edges = [
-            0,
-            *(after for before, after in pairwise(known) if owners[before] is not owners[after]),
-            node.shape[axis],
-        ]
-        if len(edges) <= _MOST_PARTS + 1:
-            return axis, edges
-    return 0, []
+def _cuts(parts: Sequence[OutputPart], rank: int) -> tuple[int, list[int]]:
+    """The axis along which parts of unlike purposes or sizes lie in a few runs, and their edges."""
+    found = [(axis, edges) for axis in range(rank) if 2 < len(edges := _edges(parts, axis)) <= _MOST_PARTS + 1]
+    by_channel = [each for each in found if any(part.axis == each[0] for part in parts)]
+    return next(iter(by_channel or found), (0, []))
+
+
+def _edges(parts: Sequence[OutputPart], axis: int) -> list[int]:
+    return sorted({edge for part in parts for run in part.runs[axis] or () for edge in run})
 
 
 def _applied(function: Callable[[Tensor], Sequence[Tensor]], x: Node, prefix: str) -> list[Node]:

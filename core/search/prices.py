@@ -1,4 +1,4 @@
-"""Rate-distortion allocation between all techniques: the order in which to take the steps of all ladders.
+"""Rate-distortion allocation between all techniques: the order in which to take the steps of all techniques.
 
 Cycles come from the back end, which compiles the model once with each technique on every layer. What techniques do
 to one layer is taken to multiply. Flash follows from the entropy of the weights.
@@ -6,18 +6,17 @@ to one layer is taken to multiply. Flash follows from the entropy of the weights
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from ..config.recipe import Recipe
 from ..passes.optimise.algebra import has_fixed_weights
-from ..quantise.plan import Plan
-from .candidates import ACTIVATIONS, CHANNELS, INT4_STEP, RANK, SPARSITY, STEP, Ladder
+from ..quantise.plan import Plan as Encodings
+from .techniques import ACTIVATIONS, CHANNELS, INT4_STEP, RANK, SPARSITY, STEP, Technique
 
-Choices = dict[Ladder, Any]  # The value of each setting that is made.
+Choices = dict[Technique, Any]  # The value of each setting that is made.
 Cycles = Mapping[str, int]  # By call.
 
 FLASH_EXPONENT = 0.5  # How much flash weighs against cycles: half the flash is worth 29% of them.
@@ -32,35 +31,32 @@ class _Weights:
     bits: float = 0.0  # Of each, by entropy.
 
 
-def probes(ladders: list[Ladder]) -> dict[str, Choices]:
+def probes(techniques: list[Technique]) -> dict[str, Choices]:
     """For each technique, a middling value on every layer."""
     found: dict[str, Choices] = defaultdict(dict)
-    for each in ladders:
+    for each in techniques:
         near = _PROBED.get(each.setting)
         found[each.setting][each] = min(each.noises, key=lambda value: abs(value - near) if near else 0)
     return found
 
 
-def recipe_of(start: Recipe, ladders: list[Ladder], choices: Choices, has_int4: bool) -> Recipe:
-    """Every layer's step is given, so no more accuracy is traded for smaller weights."""
-    recipe = replace(start, options=replace(start.options, weight_loss_db=0.0))
-    for each in ladders:
-        if each in choices or each.setting == STEP:
-            recipe = recipe.with_settings("calls", [each.call], each.settings(choices.get(each, 1.0), has_int4))
-    return recipe
-
-
 class Prices:
     def __init__(
-        self, plan: Plan, ladders: list[Ladder], before: Cycles, probed: Mapping[str, Cycles], flash: int
+        self,
+        methods: Sequence[Encodings],
+        techniques: list[Technique],
+        before: Cycles,
+        probed: Mapping[str, Cycles],
+        flash: int,
     ) -> None:
-        self._ladders, self._before, self._probed, self._probes = ladders, before, probed, probes(ladders)
-        self._touching: dict[str, list[Ladder]] = defaultdict(list)
-        for each in ladders:
+        self._techniques, self._before, self._probed, self._probes = techniques, before, probed, probes(techniques)
+        self._touching: dict[str, list[Technique]] = defaultdict(list)
+        for each in techniques:
             for call in _calls(each):
                 self._touching[call].append(each)
         self._weights: dict[str, _Weights] = defaultdict(_Weights)
-        for conv in {node.inputs[1]: node for node in plan.users if has_fixed_weights(node)}.values():
+        layers = ((plan, node) for plan in methods for node in plan.users if has_fixed_weights(node))
+        for plan, conv in {plan.weights[node.inputs[1]]: (plan, node) for plan, node in layers}.values():
             own, codes = self._weights[conv.origin.name], plan.weights[conv.inputs[1]].matrix
             spread = float(np.std(codes / np.maximum(plan.weight_scales(conv), 1e-30)[:, None]))
             own.count, own.channels = own.count + codes.size, own.channels + conv.shape[-1]
@@ -71,7 +67,7 @@ class Prices:
         """Ever cheaper choices. Each step saves the most for the noise that it adds."""
         choices: Choices = {}
         path, totals = [choices], self._totals
-        offers = {each: self._offers(choices, each) for each in self._ladders}
+        offers = {each: self._offers(choices, each) for each in self._techniques}
         while True:
             worth = np.array([1, FLASH_EXPONENT]) / np.maximum(totals, 1)
             rated = [
@@ -87,17 +83,17 @@ class Prices:
             for each in dict.fromkeys(each for call in _calls(taken) for each in self._touching[call]):
                 offers[each] = self._offers(choices, each)
 
-    def _offers(self, choices: Choices, ladder: Ladder) -> list[tuple[Any, Any, float]]:
+    def _offers(self, choices: Choices, technique: Technique) -> list[tuple[Any, Any, float]]:
         """The harsher values of a setting, each with the cycles and bytes that it saves and the noise that it adds."""
-        values = list(ladder.noises)
-        harsher = values[values.index(choices[ladder]) + 1 :] if ladder in choices else values
-        noise, calls = ladder.noises[choices[ladder]] if ladder in choices else 0, _calls(ladder)
+        values = list(technique.noises)
+        harsher = values[values.index(choices[technique]) + 1 :] if technique in choices else values
+        noise, calls = technique.noises[choices[technique]] if technique in choices else 0, _calls(technique)
         now = sum(self._cost(call, choices) for call in calls)
         return [
             (
                 value,
-                now - sum(self._cost(call, choices | {ladder: value}) for call in calls),
-                max(ladder.noises[value] - noise, 1e-12),
+                now - sum(self._cost(call, choices | {technique: value}) for call in calls),
+                max(technique.noises[value] - noise, 1e-12),
             )
             for value in harsher
         ]
@@ -127,8 +123,8 @@ class Prices:
         return np.array([cycles, count * (bits / 2 + 0.9 if SPARSITY in own else bits) / 8 + channels * _PER_CHANNEL])
 
 
-def _calls(ladder: Ladder) -> list[str]:
-    return list(dict.fromkeys((ladder.call, *ladder.writes, *ladder.reads)))
+def _calls(technique: Technique) -> list[str]:
+    return list(dict.fromkeys((technique.call, *technique.writes, *technique.reads)))
 
 
 def _shares(call: str, choices: Choices) -> tuple[float, float]:

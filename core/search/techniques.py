@@ -17,7 +17,7 @@ from ..quantise.calibrate import sensitivity
 from ..quantise.compress import channels, regression
 from ..quantise.compress.fitting import Compressor
 from ..quantise.config import Schemes
-from ..quantise.plan import Plan
+from ..quantise.plan import Plan as Encodings
 from ..quantise.precision.attribution import attribute, energy
 from ..tosa.evaluate import evaluate, to_torch
 
@@ -32,7 +32,7 @@ Error = Callable[[Tensor, Tensor], Tensor]  # What a change adds to a layer's ou
 
 
 @dataclass(eq=False)
-class Ladder:
+class Technique:
     """One setting of one call, and its values from the mildest to the harshest."""
 
     call: str
@@ -47,50 +47,50 @@ class Ladder:
         return {self.setting: value}
 
 
-def ladders(compressor: Compressor, in_8_bits: Plan, schemes: Schemes) -> list[Ladder]:
+def of(in_8_bits: Encodings, schemes: Schemes, compressor: Compressor | None) -> list[Technique]:
     """A layer for which the recipe has any setting of its weights is left as it is."""
-    origins = dict.fromkeys(node.origin for node in compressor.graph.nodes() if has_fixed_weights(node))
+    origins = dict.fromkeys(node.origin for node in in_8_bits.graph.nodes() if has_fixed_weights(node))
     free = {
         origin.name
         for origin in origins
         if origin.op and not any(schemes.sets(setting, origin) for setting in ("weights", *COMPRESSION))
     }
-    found = [*_of_precision(in_8_bits, schemes), *_of_structure(compressor.for_estimates())]
+    found = [*_of_precision(in_8_bits, schemes), *(_of_structure(compressor.for_estimates()) if compressor else ())]
     return [each for each in found if each.noises and each.call in free and set(each.reads) <= free]
 
 
-def _of_precision(plan: Plan, schemes: Schemes) -> Iterator[Ladder]:
+def _of_precision(plan: Encodings, schemes: Schemes) -> Iterator[Technique]:
     noises = attribute(plan, lambda *_: [])
-    found: dict[tuple[str, str], Ladder] = {}
+    found: dict[tuple[str, str], Technique] = {}
     for conv, noise in noises.weights.items():
         name, scheme = conv.origin.name, schemes(conv.origin)
         if conv.inputs[1].size >= _FEWEST_WEIGHTS and conv not in plan.precisions.wide_range.filter_banks:
             for step in _STEPS if scheme.weights is DType.INT8 else ():
-                found.setdefault((name, STEP), Ladder(name, STEP)).noises[step] += noise * (step**2 - 1)
+                found.setdefault((name, STEP), Technique(name, STEP)).noises[step] += noise * (step**2 - 1)
         if scheme.activations is DType.INT16 and not schemes.sets(ACTIVATIONS, conv.origin):
-            ladder = found.setdefault((name, ACTIVATIONS), Ladder(name, ACTIVATIONS))
-            ladder.noises["int8"] += noises.activations.get(conv.inputs[0], 0)
+            technique = found.setdefault((name, ACTIVATIONS), Technique(name, ACTIVATIONS))
+            technique.noises["int8"] += noises.activations.get(conv.inputs[0], 0)
     yield from found.values()
 
 
-def _of_structure(compressor: Compressor) -> list[Ladder]:
+def _of_structure(compressor: Compressor) -> list[Technique]:
     """Each change is tried alone, and its error in the layer's output is weighed by the gradient there."""
-    found: dict[tuple[str, str], Ladder] = {}
-    errors: dict[Node, list[tuple[Ladder, Any, Error]]] = defaultdict(list)
+    found: dict[tuple[str, str], Technique] = {}
+    errors: dict[Node, list[tuple[Technique, Any, Error]]] = defaultdict(list)
 
-    def ladder(conv: Node, setting: str) -> Ladder:
-        return found.setdefault((conv.origin.name, setting), Ladder(conv.origin.name, setting))
+    def technique(conv: Node, setting: str) -> Technique:
+        return found.setdefault((conv.origin.name, setting), Technique(conv.origin.name, setting))
 
     for conv, error in _sparse_errors(compressor).items():
-        errors[conv].append((ladder(conv, SPARSITY), "2:4", error))
+        errors[conv].append((technique(conv, SPARSITY), "2:4", error))
     for conv in compressor.layers:
         outputs, inputs = conv.shape[-1], conv.inputs[1].size // conv.shape[-1]
         for share in _distinct_shares(compressor, outputs):
             rank = compressor.count(outputs, share)
             if rank * (inputs + outputs) < 0.8 * inputs * outputs:
-                errors[conv].append((ladder(conv, RANK), share, _rank_error(compressor, conv, rank)))
+                errors[conv].append((technique(conv, RANK), share, _rank_error(compressor, conv, rank)))
     for group in compressor.groups:
-        own = ladder(group.writers[0], CHANNELS)
+        own = technique(group.writers[0], CHANNELS)
         own.writes += dict.fromkeys(node.origin.name for node in group.tensors if node.origin.name not in own.writes)
         own.reads += dict.fromkeys(conv.origin.name for conv in group.readers if conv.origin.name not in own.reads)
         for share in _distinct_shares(compressor, group.width):
