@@ -21,7 +21,7 @@ from .console import AsJson, Quiet, board_names, print_json, progress, results, 
 from .methods import calibration_of
 from .preprocessing import with_preprocessing
 
-Model = Annotated[Path, typer.Argument(help="A .pt2 file from torch.export.save.")]
+Model = Annotated[Path, typer.Argument(help="A .onnx or .tflite file, or a .pt2 from torch.export.save.")]
 TargetName = Annotated[
     str | None,
     typer.Option("--target", "-t", help="Such as ethos-u85-256; see list-targets.", autocompletion=target_names),
@@ -34,6 +34,13 @@ Strict = Annotated[bool, typer.Option("--strict", help="Fail if a layer would st
 Disabled = Annotated[list[str] | None, typer.Option("--disable-plugin", metavar="NAME", help="Leave a plugin out.")]
 Methods = Annotated[list[str] | None, typer.Option(metavar="NAME", help="Take only these of the model's methods.")]
 Sizes = Annotated[str | None, typer.Option(metavar="N,HxW", help="Make a method for each size of the dynamic axes.")]
+InputShapes = Annotated[
+    list[str] | None, typer.Option(metavar="NAME=1x512", help="Fix the dynamic axes of an ONNX or TFLite input.")
+]
+FixedInputs = Annotated[list[str] | None, typer.Option(metavar="NAME=VALUE", help="Make such an input a constant.")]
+StatePairs = Annotated[
+    list[str] | None, typer.Option(metavar="OUTPUT=INPUT|auto", help="Keep an output as state for the next call.")
+]
 
 _SWITCHES = ("per_channel", "verify")  # Flags that can also turn an option off.
 
@@ -97,6 +104,9 @@ def compile_command(
     name: Annotated[str | None, _edges("What firmware calls the model. Default: the file's name.")] = None,
     method: Methods = None,
     sizes: Sizes = None,
+    input_shape: InputShapes = None,
+    fix_input: FixedInputs = None,
+    state: StatePairs = None,
     strict: Strict = False,
     verify: Annotated[bool | None, _edges("Execute the command stream. Default: yes.", "--verify/--no-verify")] = None,
     disable_plugins: Disabled = None,
@@ -137,6 +147,9 @@ def check_command(
     quantize: Annotated[bool, typer.Option("--quantize", help="Quantise for a target that has floats too.")] = False,
     method: Methods = None,
     sizes: Sizes = None,
+    input_shape: InputShapes = None,
+    fix_input: FixedInputs = None,
+    state: StatePairs = None,
     strict: Strict = False,
     disable_plugins: Disabled = None,
     as_json: AsJson = False,
@@ -158,6 +171,7 @@ def check_command(
     }
     quick |= dict.fromkeys(("max_top1_drop", "latency", "board", "cpu", "ram", "flash", "image_mean", "image_std"))
     given = {"quantize": quantize, "disable_plugins": disable_plugins, "method": method, "sizes": sizes}
+    given |= {"input_shape": input_shape, "fix_input": fix_input, "state": state}
     flags = {key: value for key, value in given.items() if value}
     plugins = registry.installed()
     named = [find_board(board, plugins)] if board else []

@@ -85,7 +85,7 @@ def transform(subjects: Sequence[Subject], editor: Editor) -> list[Graph]:
     twins.pool_channels(observed := [each.observed for each in transforms])
     lows = {node: low for each in observed for node, low in each.lows.items()}
     highs = {node: high for each in observed for node, high in each.highs.items()}
-    factors = channels.factors(ChannelStatistics(lows, highs))
+    factors = channels.factors(ChannelStatistics(lows, highs, samples=sum(each.samples for each in observed)))
     return [each.applied(factors) for each in transforms]
 
 

@@ -22,6 +22,7 @@ _FOR_DEPTHWISE, _FOR_DENSE = 0.8, 0.5
 # An upper bound, as of ReLU6, would clip an enlarged channel once unseen data is larger. With no margin that holds
 # mobilenet_v2 to 26 dB in any precision, and with 2 or more to 38.
 _BELOW_BOUND = 3.0
+_DOUBT = 4.0  # Values of a channel.
 _FIXED = 0  # The label of every channel that must keep its scale.
 
 
@@ -57,6 +58,10 @@ class Channels:
         room = np.full(len(self.strength), np.inf)
         for node in self.stored:
             sizes = observed.absmax(node)
+            # A channel that was seen only a few times may yet get as large as the others.
+            sizes = np.minimum(
+                sizes + (sizes > 0) * sizes.max() * _DOUBT * len(sizes) / (observed.samples * node.size), sizes.max()
+            )
             bound = node.attrs["high"] / _BELOW_BOUND if node.op == "tosa.CLAMP" else np.inf
             np.minimum.at(room, self.labels[node], min(sizes.max(), bound) / np.maximum(sizes, 1e-30))
         by_label = enlargement(room, self.strength)

@@ -178,7 +178,7 @@ def _filler(mask: Node, is_chosen: bool = False) -> float | None:
         has_layer = any(kind_of(node) is Kind.CONVOLUTION for node in walk([mask]))
         values = np.array([0, *(min(node.scalar or 0, 0) for node in near if not has_layer)])
     largest = float(values[np.abs(values).argmax()])
-    return math.copysign(min(abs(largest) / 2, 1e30), largest) if abs(largest) >= _SMALLEST_FILLER else None
+    return math.copysign(min(abs(largest) / 2, 1e29), largest) if abs(largest) >= _SMALLEST_FILLER else None
 
 
 def like_sizes(sizes: Array, ratio: float) -> list[Array]:

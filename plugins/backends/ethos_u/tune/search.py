@@ -5,10 +5,11 @@ The search is greedy. Its length depends on the graph's size and never on the cl
 
 import math
 from collections import Counter
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
+from operator import le
 
 from armpipe import api
 
@@ -42,7 +43,7 @@ _WORKERS = 2
 
 
 @dataclass
-class Trial:
+class Candidate:
     graph: api.Graph
     source: Source
     stream: Stream
@@ -93,24 +94,60 @@ class Tuner:
         self.job, self.options, self.board = job, job.options, Board.choose(job.target, job.options)
         self.ram, self.flash = job.options.budgets()
         self._tried_forms: set[Hashable] = set()
+        self._aim, self._seen = "speed", list[Candidate]()
 
-    def tune(self, graph: api.Graph) -> Trial:
+    def tune(self, graph: api.Graph) -> Candidate:
+        """No budget steers the search. It only says how far to go on, and picks among all that was seen.
+
+        So the default is kept wherever it fits, and a tighter budget never gives a larger schedule.
+        """
         first = self._first(graph, (_UNBUFFERED,) if self._is_large(graph) else ())
+        default, is_small = self._fastest(first, graph), self.options.optimise == "size"
+        if not self._excess(default) and not is_small:
+            return default
+        self._aim = "size"
+        self._remember([first, default])
+        self._tried_forms.clear()
+        for _ in self._smaller(default, first, graph):
+            if not is_small and not all(map(self._excess, self._seen)):
+                break
+        seen = [each for each in self._seen if not is_small or each.stream.ram_bytes <= default.stream.ram_bytes]
+        return min(seen, key=lambda each: (self._excess(each), self._cost(each) if is_small else each.stream.cycles))
+
+    def _fastest(self, first: Candidate, graph: api.Graph) -> Candidate:
         cache = self.board.cache_bytes if self.options.effort else 0
         tiled = self._best_tiling(first, graph, [(cache, cache * share // 32) for share in _BLOCK_SHARES if cache])
-        if tiled.stream.cycles < _CLEARLY_FASTER * first.stream.cycles and not self._is_tight(tiled):
+        if tiled.stream.cycles < _CLEARLY_FASTER * first.stream.cycles:
             # Its blocks were cut for the whole cache. In a smaller one Vela searches long, and gains nothing.
             if len(tiled.graph.nodes()) >= _MANY_NODES:
                 return tiled
             return self._best_schedule(self._in_best_forms(tiled), [(), (_UNBUFFERED,)])
-        best = self._cheapest(self._tuned(first), [tiled])
-        if self._is_tight(best):
-            room = int(min(self.ram, best.stream.ram_bytes // 2))
-            tiled = self._best_tiling(first, graph, [(room // parts, room // parts) for parts in (4, 16)])
-            best = self._cheapest(best, [self._tuned(tiled)]) if tiled is not first else best
-        return best
+        return self._cheapest(self._tuned(first), [tiled])
 
-    def with_spare_ram(self, best: Trial, spare: int, quickly: bool) -> api.Compiled | None:
+    def _smaller(self, default: Candidate, first: Candidate, graph: api.Graph) -> Iterator[None]:
+        """Rounds of ever smaller schedules, which all go into `_seen`."""
+
+        def shrunk(best: Candidate) -> Candidate:
+            return self._best_flag(
+                self._best_flag(best, [*self._sizes(best.stream, (16, 12, 8)), _SMALLEST]), [_UNBUFFERED]
+            )
+
+        self._best_flag(default, self._sizes(default.stream, (29, 26, 23, 20)))
+        yield
+        best = shrunk(default)
+        yield
+        best = shrunk(self._in_best_forms(best))
+        yield
+        for parts in (8, 32):
+            block = best.stream.ram_bytes // parts
+            if (tiled := self._best_tiling(first, graph, [(block, block)])) is not first:
+                best = self._cheapest(best, [shrunk(self._in_best_forms(tiled))])
+            yield
+        for flag in _RARELY_BETTER:
+            best = self._best_flag(best, [flag])
+        yield
+
+    def with_spare_ram(self, best: Candidate, spare: int, quickly: bool) -> api.Compiled | None:
         """A smaller arena leaves room for more weights, so some are tried."""
         room, weights = best.stream.ram_bytes + spare, len(read(best.stream.archive).weights)
         found: list[tuple[Source, Stream, bytes]] = []
@@ -142,26 +179,26 @@ class Tuner:
         weights = sum(node.size for node in nodes if node.is_constant)
         return self.options.effort == 1 and weights / _LARGE_WEIGHTS + len(nodes) / _LARGE_NODES > 1
 
-    def _is_tight(self, trial: Trial) -> bool:
-        return trial.stream.ram_bytes > self.ram or self.options.optimise == "size"
+    def _excess(self, trial: Candidate) -> float:
+        return max(trial.stream.ram_bytes - self.ram, 0) + max(trial.stream.flash_bytes - self.flash, 0)
 
-    def _best_tiling(self, base: Trial, graph: api.Graph, sizes: Sequence[tuple[int, int]]) -> Trial:
+    def _best_tiling(self, base: Candidate, graph: api.Graph, sizes: Sequence[tuple[int, int]]) -> Candidate:
         best = base
         for large, block in sizes:
             tiled = self.job.tiled(graph, large, block)
             is_long = len(tiled.nodes()) >= _MANY_NODES
             best = self._cheapest(best, self._forms([tiled], base, _QUICKEST if is_long else None))
-            if is_long and best is not base and not self._is_tight(best):
+            if is_long and best is not base:
                 break
         return best
 
-    def _in_best_forms(self, best: Trial) -> Trial:
+    def _in_best_forms(self, best: Candidate) -> Candidate:
         mix = not self._is_large(best.graph)
         for forms in self.job.forms() if self.options.effort else ():
             best = self._best_form(best, forms, mix)
         return best
 
-    def _tuned(self, best: Trial) -> Trial:
+    def _tuned(self, best: Candidate) -> Candidate:
         effort, is_large = self.options.effort, self._is_large(best.graph)
         best = self._in_best_forms(best)
         if is_large:
@@ -172,10 +209,7 @@ class Tuner:
             sizes = self._sizes(best.stream, range(30, 13, -2 if effort == 1 else -1))
             best = self._best_flag(best, sizes if self.board.cache_bytes or effort > 1 else sizes[1::3])
             best = self._best_flag(best, [_UNBUFFERED, _SMALLEST])
-        if self._is_tight(best):
-            budget = [f"{_CACHE}={int(self.ram)}"] if self.ram < math.inf and not self.board.cache_bytes else []
-            best = self._best_flag(best, [*budget, *self._sizes(best.stream, (24, 16, 8)), _SMALLEST, _UNBUFFERED])
-        if effort > 1 or self._cost(best)[0]:
+        if effort > 1:
             for flag in _RARELY_BETTER:
                 best = self._best_flag(best, [flag])
         return best
@@ -185,15 +219,15 @@ class Tuner:
         used = stream.cache_bytes if self.board.cache_bytes else stream.ram_bytes
         return [f"{_CACHE}={used * share // 32}" for share in shares]
 
-    def _best_flag(self, base: Trial, flags: Sequence[str]) -> Trial:
+    def _best_flag(self, base: Candidate, flags: Sequence[str]) -> Candidate:
         """The best of adding one of the flags, or none."""
         return self._best_schedule(base, _with_each(base, flags))
 
-    def _best_schedule(self, base: Trial, schedules: Sequence[Flags]) -> Trial:
+    def _best_schedule(self, base: Candidate, schedules: Sequence[Flags]) -> Candidate:
         jobs = [(base.graph, base.source, flags) for flags in schedules if flags != base.stream.flags]
         return self._cheapest(base, self._run(jobs))
 
-    def _best_form(self, base: Trial, forms: Sequence[api.Form], mix: bool) -> Trial:
+    def _best_form(self, base: Candidate, forms: Sequence[api.Form], mix: bool) -> Candidate:
         trials = self._forms([form(base.graph, None) for form in forms], base)
         if not mix or not any(trials):
             return self._cheapest(base, trials)
@@ -205,42 +239,48 @@ class Tuner:
             mixed = forms[index - 1](mixed, {origin for origin in winners if winners[origin] == index})
         return self._cheapest(base, [*trials, *self._forms([mixed], base)])
 
-    def _cheapest(self, base: Trial, others: Iterable[Trial | None]) -> Trial:
+    def _cheapest(self, base: Candidate, others: Iterable[Candidate | None]) -> Candidate:
         best = min(filter(None, others), key=self._cost, default=base)
-        (excess, cost), (base_excess, base_cost) = self._cost(best), self._cost(base)
-        return best if (excess, cost + _SMALLEST_GAIN) < (base_excess, base_cost) else base
+        return best if self._cost(best) + _SMALLEST_GAIN < self._cost(base) else base
 
-    def _cost(self, trial: Trial) -> tuple[float, float]:
-        """The bytes over budget, then the logarithm of cycles and memory."""
-        stream = trial.stream
-        excess = max(stream.ram_bytes - self.ram, 0) + max(stream.flash_bytes - self.flash, 0)
-        weight = (
-            _RAM_EXPONENT[self.options.optimise] if self.options.ram is None or self.options.optimise == "size" else 0
-        )
-        return excess, math.log(stream.cycles + 1) + weight * math.log(stream.ram_bytes + 1)
+    def _cost(self, trial: Candidate) -> float:
+        return math.log(trial.stream.cycles + 1) + _RAM_EXPONENT[self._aim] * math.log(trial.stream.ram_bytes + 1)
+
+    def _remember(self, trials: Iterable[Candidate | None]) -> None:
+        """Those that no other beats in cycles, RAM and flash at once."""
+        seen = [*self._seen, *filter(None, trials)]
+        costs = [(each.stream.cycles, each.stream.ram_bytes, each.stream.flash_bytes) for each in seen]
+        best = {
+            own: each
+            for own, each in zip(costs, seen, strict=True)
+            if not any(x != own and all(map(le, x, own)) for x in costs)
+        }
+        self._seen = list(best.values())
 
     def _emit(self, graph: api.Graph) -> Source:
         self._tried_forms.add(_outline(graph))
         self.job.check(graph)
         return lay_out(graph, self.job)
 
-    def _first(self, graph: api.Graph, flags: Flags) -> Trial:
+    def _first(self, graph: api.Graph, flags: Flags) -> Candidate:
         source = self._emit(graph)
         with self.job.stage("scheduling with Vela"):
             try:
-                return Trial(graph, source, fitted(source, self.board, flags))
+                return Candidate(graph, source, fitted(source, self.board, flags))
             except VelaError as error:
                 if reasons := blame(source.graph, self.job, self.board):
                     raise api.Rejected(reasons) from error
                 if not isinstance(error, CacheOverflow) and (apart := separated(source.graph, self._is_refused)):
                     source = Source.of(apart, self.job, source.flags)
-                    return Trial(apart, source, fitted(source, self.board, flags))
+                    return Candidate(apart, source, fitted(source, self.board, flags))
                 raise VelaError(f"Vela cannot compile the model, though it takes each layer alone: {error}") from error
 
     def _is_refused(self, graph: api.Graph) -> bool:
         return not self._run([(graph, Source.of(graph, self.job), ())])[0]
 
-    def _forms(self, graphs: Sequence[api.Graph], base: Trial, flags: Flags | None = None) -> list[Trial | None]:
+    def _forms(
+        self, graphs: Sequence[api.Graph], base: Candidate, flags: Flags | None = None
+    ) -> list[Candidate | None]:
         """A trial of each graph that is new, and that the target takes."""
         jobs = {}
         for index, graph in enumerate(graphs):
@@ -252,20 +292,22 @@ class Tuner:
         trials = dict(zip(jobs, self._run(list(jobs.values())), strict=True))
         return [trials.get(index) for index in range(len(graphs))]
 
-    def _run(self, jobs: Sequence[tuple[api.Graph, Source, Flags]]) -> list[Trial | None]:
-        def attempt(graph: api.Graph, source: Source, flags: Flags) -> Trial | None:
+    def _run(self, jobs: Sequence[tuple[api.Graph, Source, Flags]]) -> list[Candidate | None]:
+        def attempt(graph: api.Graph, source: Source, flags: Flags) -> Candidate | None:
             if flags == _QUICKEST and overshoots(source.tosa, self.board, (*source.flags, *flags)):
                 return None
             try:
-                return Trial(graph, source, fitted(source, self.board, flags))
+                return Candidate(graph, source, fitted(source, self.board, flags))
             except VelaError:
                 return None
 
         with self.job.stage("tuning with Vela"), ThreadPoolExecutor(_WORKERS) as pool:
-            return list(pool.map(lambda job: attempt(*job), jobs))
+            trials = list(pool.map(lambda job: attempt(*job), jobs))
+        self._remember(trials)
+        return trials
 
 
-def _with_each(base: Trial, flags: Sequence[str]) -> list[Flags]:
+def _with_each(base: Candidate, flags: Sequence[str]) -> list[Flags]:
     return [tuple({each.partition("=")[0]: each for each in (*base.stream.flags, flag)}.values()) for flag in flags]
 
 
@@ -273,7 +315,7 @@ def _outline(graph: api.Graph) -> Hashable:
     return tuple((node.op, node.shape, node.dtype) for node in graph.nodes())
 
 
-def _by_layer(trial: Trial) -> Counter[api.Origin]:
+def _by_layer(trial: Candidate) -> Counter[api.Origin]:
     cycles: Counter[api.Origin] = Counter()
     for operation in charged(trial.source, trial.stream):
         cycles[operation.origin] += operation.cycles
