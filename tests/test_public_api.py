@@ -17,6 +17,14 @@ from armpipe.config.options import Options
 
 PROMISES = Path(__file__).parent / "fixtures" / "public_api.txt"
 MODULES = ("armpipe", "armpipe.api", "armpipe.testing", "armpipe.pt2e", "armpipe.language")
+# What was required and is now optional breaks nobody.
+RELAXED = {
+    "armpipe.compile(model, target)": "armpipe.compile: target=None",
+    **{
+        f"{flag} (required)": flag
+        for flag in (f"$ armpipe {x} {y}" for x in ("check", "compile") for y in ("--target", "-t"))
+    },
+}
 
 
 def parameters(path, function):
@@ -65,7 +73,7 @@ def surface():
 
 
 def test_no_promise_is_broken():
-    assert sorted(set(PROMISES.read_text().splitlines()) - set(surface())) == []
+    assert sorted({RELAXED.get(line, line) for line in PROMISES.read_text().splitlines()} - set(surface())) == []
 
 
 def test_nothing_becomes_public_by_accident():

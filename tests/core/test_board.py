@@ -62,6 +62,7 @@ def test_a_vendors_file_reaches_vela_by_a_relative_path(tmp_path, monkeypatch):
         "system_config": "Slow",
         "memory_mode": "Small",
         "cache_bytes": 65536,
+        "margin": 0.35,
     }
     assert b"Dram_clock_scale=0.01" in slow.files["board.ini"]
 
@@ -164,7 +165,7 @@ def test_the_default_board_is_the_same_by_name_and_raises_no_doubt(target):
     [
         (U55, "Ethos_U65_High_End", "Dedicated_Sram_384KB", "Shared_Sram", "named for an Ethos-U65"),
         (U65, "Ethos_U65_High_End", "Dedicated_Sram", "Dedicated_Sram_384KB", ""),
-        (U85, "Ethos_U85_SYS_Flash_High", None, "Shared_Sram", ""),
+        (U85, "Ethos_U85_SYS_Flash_High", "Dedicated_Sram_384KB", "Shared_Sram", ""),
     ],
 )
 def test_the_advice_for_an_impossible_board_works(target, system, mode, advised, notice):
@@ -239,7 +240,7 @@ def test_a_shared_size_counts_the_constants_if_they_are_in_sram(tmp_path, mode, 
 
 @pytest.mark.parametrize(
     ("target", "mode", "ports"),
-    [(U55, None, [1, 1, 0, 0]), (U55, "Sram_Only", [0, 0, 0, 0]), (U85, None, [1, 1, 1, 0])],
+    [(U55, None, [1, 1, 0, 0]), (U55, "Sram_Only", [0, 0, 0, 0]), (U85, "Dedicated_Sram_384KB", [1, 1, 1, 0])],
 )
 def test_each_region_gets_the_port_of_its_memory(target, mode, ports):
     definitions = linear(target, memory_mode=mode).report["driver"]["definitions"]

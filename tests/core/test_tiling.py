@@ -12,6 +12,8 @@ from armpipe_plugins.backends.ethos_u.vela import fragmentation
 from graphs import INT8, builder, convolved, graph_of, job, parse, tensor
 from helpers import NPUS, U55, U85, Function, check, compiled, normal
 
+CACHED = {"target": U85, "memory_mode": "Dedicated_Sram_384KB"}
+
 
 def attention(width, heads, **keywords):
     def forward(query, key, value, last, x):
@@ -38,7 +40,7 @@ def same_bits(first, second, x):
 )
 def test_long_attention_in_blocks_is_faster_and_smaller_with_the_same_bits(model):
     model, x = model(), normal(1, 700, 32, samples=4)
-    whole, tiled = compiled(model, x, target=U85, effort=0, verify=False), check(model, x, target=U85, db=20)
+    whole, tiled = compiled(model, x, effort=0, verify=False, **CACHED), check(model, x, db=20, **CACHED)
     assert tiled.report["cycles"] < 0.6 * whole.report["cycles"]
     assert tiled.report["ram_bytes"] < 0.6 * whole.report["ram_bytes"]
     assert tiled.report["verification"]["repairs"] == []
@@ -69,8 +71,11 @@ def test_a_block_that_is_joined_does_not_also_wait_for_a_later_layer():
 
 
 def test_the_placement_that_is_foreseen_is_velas():
-    build = compiled(attention(32, 2), normal(1, 700, 32, samples=4), target=U85, verify=False)
-    (partition,), board = build.report["partitions"], Board.choose(parse(U85), Options())
+    build = compiled(attention(32, 2), normal(1, 700, 32, samples=4), verify=False, **CACHED)
+    (partition,), board = (
+        build.report["partitions"],
+        Board.choose(parse(U85), Options(memory_mode=CACHED["memory_mode"])),
+    )
     lifetimes = fragmentation.lifetimes(build.files[partition["tosa"]], board, partition["vela_flags"])
     assert fragmentation.first_placement(lifetimes) == build.report["driver"]["fast_memory_bytes"] > 0
 

@@ -83,14 +83,14 @@ def test_the_command_adds_files_to_a_finished_build(build, tmp_path):
 
 def test_what_firmware_must_provide_is_told_with_each_build(tmp_path):
     model = torch.nn.Sequential(torch.nn.Conv2d(3, 16, 3), torch.nn.ReLU(), torch.nn.Conv2d(16, 4, 3))
-    build = compiled(model, normal(1, 3, 16, 16), target=U85, effort=0)
+    build = compiled(model, normal(1, 3, 16, 16), target=U85, memory_mode="Dedicated_Sram_384KB", effort=0)
     size = firmware_of(build).only_step().cache_bytes
     assert build.report["driver"]["fast_memory_bytes"] == size > 0
     assert f"NPU_REGIONCFG_1=2 NPU_REGIONCFG_2=1, and {size:,} bytes of fast memory" in repr(build)
 
     earlier = {key: value for key, value in build.report.items() if key not in ("driver", "requirements")}
     armpipe.Build(earlier, build.files).save(tmp_path)
-    told = cli("emit", tmp_path, "--format", "c,tflite,pte", "--name", "m").stderr
+    told = cli("emit", tmp_path, "--format", "c,tflite,pte-cached", "--name", "m").stderr
     emitted = armpipe.Build.load(tmp_path)
     for text in (told, repr(emitted)):
         assert "NPU_REGIONCFG_1=2" in text

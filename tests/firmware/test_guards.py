@@ -59,7 +59,7 @@ def test_just_the_indices_that_pytorch_refuses_are_refused(name, target):
     for sample in zip(*bad, strict=True):
         with pytest.raises((IndexError, RuntimeError)):
             model(*sample)
-    build = compiled(model, *good, target=target, effort=0, min_sqnr=0)
+    build = compiled(model, *(x.repeat_interleave(4, 0).roll(2, 0) for x in good), target=target, effort=0, min_sqnr=0)
     with firmware(build) as c:
         for results in (build.run(good), c.run([x.numpy() for x in good])):
             np.testing.assert_allclose(results[0], expected(model, *good)[0], atol=0.1)

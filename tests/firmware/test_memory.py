@@ -15,7 +15,7 @@ from torch import nn
 import armpipe
 from armpipe.cli.simulation import simulate
 from armpipe_plugins.backends.ethos_u.executor import Program
-from helpers import U55, U65, compiled, firmware_of, normal
+from helpers import U55, U65, Function, compiled, firmware_of, normal
 
 HERE, LINE = Path(__file__).parent, 32
 HOOKS = """
@@ -34,7 +34,11 @@ def mixed(target):
     """Two jobs, with state, and with work for the CPU between them."""
     torch.manual_seed(0)
     with left_to_the_cpu("aten.sort"):
-        model = nn.Sequential(History(lambda y: y.sort(1).values), nn.Flatten(), nn.LazyLinear(64))
+        model = Function(
+            lambda history, linear, x: linear(history(x)[0].flatten(1)),
+            History(lambda y: y.sort(1).values),
+            nn.LazyLinear(64),
+        )
         model(torch.zeros(1, 4, 1))
         return compiled(model, normal(1, 4, 1), target=target, effort=0, emit="c,weights", name="m")
 

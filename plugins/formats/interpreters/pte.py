@@ -124,11 +124,11 @@ def write(firmware: api.Firmware, floats: bool, cached: bool) -> bytes:
     offsets, body = np.cumsum([0, 0, *map(len, blocks)], dtype=np.uint64)[:-1], b"".join(blocks)
     segments: list[Table] = [{1: np.uint64(len(body))}]
     jobs = [job.uncached() if job.uncached and not cached else job for job in data.jobs]
-    inline = [] if data.in_segments else [{0: _payloads([job])[0]} for job in jobs]
+    inline = [] if data.in_segments else [{0: _joined(_blocks(job))} for job in jobs]
     spans: dict[int, Table] = {}
     for weights in dict.fromkeys(job.weights for job in jobs) if data.in_segments else ():
         sharing = [at for at, job in enumerate(jobs) if job.weights == weights]
-        whole, starts = _payloads([jobs[at] for at in sharing])
+        whole, starts = _nested([jobs[at] for at in sharing])
         for at, start in zip(sharing, starts, strict=True):
             spans[at] = {0: np.uint64(len(body) + start), 1: np.uint64(len(whole) - start)}
         body += whole
@@ -176,30 +176,36 @@ def _containers(inputs: int, outputs: int) -> Table:
     return {0: json.dumps([1, node("builtins.tuple", "null", call)]), 1: json.dumps([1, result])}
 
 
-def _payloads(jobs: Sequence[api.NpuStep]) -> tuple[bytes, list[int]]:
+def _blocks(job: api.NpuStep) -> dict[bytes, bytes]:
+    return {
+        b"vela_bin_stream": b"",
+        b"cmd_data": job.commands,
+        b"weight_data": job.weights,
+        b"scratch_size": struct.pack("<I", job.arena_bytes),
+        b"inputs": _slots([slot for slot in job.inputs if slot.offset is not None]),
+        b"outputs": _slots(job.outputs),
+        b"vela_end_stream": b"",
+    }
+
+
+def _joined(blocks: dict[bytes, bytes]) -> bytes:
+    """Each is a 16-byte name, a length in a further 16 bytes, and padded data."""
+    return b"".join(struct.pack("<16sI12x", name, len(data)) + _padded(data) for name, data in blocks.items())
+
+
+def _nested(jobs: Sequence[api.NpuStep]) -> tuple[bytes, list[int]]:
     """The payloads of jobs that have the same weights, and where each starts. All end with the one copy of those.
 
     Each has those after it in the unread rest of its `scratch_size`. ExecuTorch's own way to share weights, by name,
-    is misread without an error before 1.6.
+    is misread without an error up to 1.4.1.
     """
     heads, rests = b"", []
-    for job in reversed(jobs):
-        size = struct.pack("<I", job.arena_bytes)
-        blocks = {
-            b"vela_bin_stream": b"",
-            b"cmd_data": job.commands,
-            b"inputs": _slots([slot for slot in job.inputs if slot.offset is not None]),
-            b"outputs": _slots(job.outputs),
-            b"scratch_size": _padded(size) + heads if heads else size,
-        }
-        heads = b"".join(_block(*block) for block in blocks.items())
+    for blocks in map(_blocks, reversed(jobs)):
+        ending = {name: blocks.pop(name) for name in (b"weight_data", b"vela_end_stream")}
+        size = blocks.pop(b"scratch_size")
+        heads = _joined(blocks | {b"scratch_size": _padded(size) + heads})
         rests.append(len(heads))
-    whole = heads + _block(b"weight_data", jobs[0].weights) + _block(b"vela_end_stream", b"")
-    return whole, [len(heads) - rest for rest in reversed(rests)]
-
-
-def _block(name: bytes, data: bytes) -> bytes:
-    return struct.pack("<16sI12x", name, len(data)) + _padded(data)
+    return heads + _joined(ending), [len(heads) - rest for rest in reversed(rests)]
 
 
 def _slots(slots: Sequence[api.Slot]) -> bytes:

@@ -133,9 +133,12 @@ def _overflow(board: Board, options: api.Options, ram: int, flash: int) -> Itera
         what, advice = "the arena and the constants need", "keep the constants in flash with --memory-mode Shared_Sram"
     else:
         what, advice = "the arena needs", f"make that a limit with --ram {board.shared_bytes}"
+    has_dram = board.config == ARM_CONFIG and not board.sram_only and "DRAM" in board.system_config
     yield (
         f"{what} {needed:,} bytes of SRAM, but {source} {board.shared_bytes:,}. Either {advice}, or describe a "
         "larger board with --vela-config"
+        + ", or keep the arena in DRAM with --memory-mode Dedicated_Sram_384KB"
+        * has_dram
     )
 
 

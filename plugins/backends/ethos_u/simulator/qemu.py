@@ -102,12 +102,12 @@ class Machine:
 
 
 @contextmanager
-def booted(image: Path, folder: Path, deadline: Deadline) -> Iterator[Machine]:
+def booted(image: Path, folder: Path, deadline: Deadline, serial: str = f"file:{_CONSOLE}") -> Iterator[Machine]:
     """An ELF file on Arm's MPS3 AN547 board, at its first instruction. QEMU's files go in the folder."""
     _, listing = output([NM, "--defined-only", str(image.absolute())], folder, deadline)
     rows = (row for row in map(str.split, listing.splitlines()) if len(row) == 3 and len(row[1]) == 1)
     symbols = {name: int(address, 16) for address, _, name in rows}
     command = [QEMU, "-machine", "mps3-an547", "-kernel", str(image.absolute()), "-S", "-gdb", "stdio"]
-    command += ["-display", "none", "-monitor", "none", "-nic", "none", "-serial", f"file:{_CONSOLE}"]
+    command += ["-display", "none", "-monitor", "none", "-nic", "none", "-serial", serial]
     with (folder / _LOG).open("wb") as log, started(command, folder, deadline, stderr=log) as process:
         yield Machine(process, folder, symbols)
