@@ -135,7 +135,7 @@ def assembled(
     is_draft: bool = False,
 ) -> Assembly:
     request = module.request
-    is_named = request.host and (plan.recipe.options.cpu or request.backend.routine)
+    is_named = request.host and (plan.recipe.options.cpu or plan.recipe.options.board or request.backend.routine)
     given = {**plan.placement(name).ports, **({"cpu": request.host.name} if request.host and is_named else {})}
     assembly = assemble(method.program, method.graph, names, parts, request.target, request.backend.suffixes, given)
     return assembly if is_draft else with_costs(assembly, request)

@@ -68,8 +68,6 @@ class Recipe:
             options["vela_config"] = str(Path(options["vela_config"]).resolve())
         if board := self.options.board_spec:
             options["board"] = str(board.path or board.name)
-            if self.options.cpu == board.cpu:  # It follows the board, which may be changed.
-                options.pop("cpu", None)
         tables = {"options": options, **self.sections, "search": self.search}
         return tomli_w.dumps({"format": FORMAT} | {name: table for name, table in tables.items() if table}).encode()
 

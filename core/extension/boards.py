@@ -41,4 +41,4 @@ def on_board(options: Options, target: str | None, plugins: Registry) -> tuple[O
             f"the board {board.name} has its own memories. Give a --target with --vela-config, --system-config or "
             "--memory-mode, or copy the board's file from a build and edit that"
         )
-    return replace(options, board=board, cpu=options.cpu or board.cpu), board.target
+    return replace(options, board=board), board.target

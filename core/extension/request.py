@@ -57,7 +57,7 @@ class Request:
         target = plugins.target(target_name, options.quantize)
         backend = plugins.backend(target)
         require_steps(check_formats(options.emit, plugins), target.name, backend)
-        host = plugins.host(target, options.cpu)
+        host = plugins.host(target, options.cpu or (options.board_spec.cpu if options.board_spec else None))
         if not (target.is_npu or host) and (options.ram, options.flash) != (None, None):
             raise ArmpipeError(f"--ram and --flash are budgets for an Ethos-U or a Cortex-M, not for {target.name}")
         if not target.quantised and options.has_goal:
