@@ -18,7 +18,7 @@ _SAMPLES_TO_TRUST = 8
 _STRETCH = 0.7  # Unseen samples may exceed the calibration data by this share of its variation.
 _CLIPPING_WEIGHT = 3.0  # A large value usually matters more than a small one.
 _SATURATED_SHARE = 1e-3
-_TAILS_16, _TAIL_STEPS = 10, np.arange(0.5, 8, 0.5)  # Room past the largest value seen, in mean excesses.
+_TAILS_16, _TAIL_STEPS = 4, np.arange(0.5, 8, 0.5)  # Room past the largest value seen, in mean excesses.
 _SHRINKAGES = np.geomspace(1, 0.25, 29)
 
 

@@ -39,6 +39,25 @@ def calls(
     It is reset at each `Start`. An output that is split into ports is `joined` again.
     """
     state = {} if carried is None else carried
+
+    def alone(index: int, inputs: list[Array]) -> list[Array]:
+        return [x[None] for x in execute(index, [x[0, ...] for x in inputs])]
+
+    for sample in samples:
+        if isinstance(sample, Start):
+            state.clear()
+        yield together(manifest, fixed, [sample], alone, state, joined)[0]
+
+
+def together(
+    manifest: Manifest,
+    fixed: Mapping[str, Array],
+    samples: Sequence[Sequence[Array]],
+    execute: Executor,
+    state: dict[str, Array],
+    joined: bool = True,
+) -> list[list[Array]]:
+    """Samples that do not depend on each other, step by step. `execute` takes them stacked."""
     inputs, results = (list(map(Port.from_json, side)) for side in (manifest["inputs"], manifest["outputs"]))
     has_calls, guard = bool(manifest.get("values")), Term.all_of(manifest.get("guard", ()))
 
@@ -47,26 +66,27 @@ def calls(
         plain = replace(port, channels=None)
         return plain.decode(plain.encode(x)) if has_calls and port.scale is not None else x
 
-    for sample in samples:
-        if isinstance(sample, Start):
-            state.clear()
-        given = {
-            port.name: passed(port, port.channels.normalised(x) if port.channels else x)
-            for port, x in zip(inputs, sample, strict=True)
-        }
-        values = {**fixed, **state, **given}
+    def entered(sample: Sequence[Array]) -> dict[str, Array]:
+        values = {**fixed, **state}
+        for port, x in zip(inputs, sample, strict=True):
+            values[port.name] = passed(port, port.channels.normalised(x) if port.channels else x)
         if guard and (violation := first_violation(guard, values)):
             raise Undefined(f"the build cannot run on this sample: {violation}")
-        for step in manifest["steps"]:
-            outputs = _run_step(step, manifest, [values[name] for name in step["inputs"]], execute)
-            values |= {name: value for name, value in zip(step["outputs"], outputs, strict=True) if name}
+        return values
+
+    def left(values: Mapping[str, Array]) -> list[Array]:
         returned = [values[name] for name in manifest["results"]]
-        state.update(
-            zip((port["name"] for port in manifest["state"]), returned[len(manifest["outputs"]) :], strict=True)
-        )
+        state.update(zip((port["name"] for port in manifest["state"]), returned[len(results) :], strict=True))
         own = list(map(passed, results, returned))
         own = [port.channels.restored(x) if port.channels else x for port, x in zip(results, own, strict=True)]
-        yield _joined(manifest, own) if joined else own
+        return _joined(manifest, own) if joined else own
+
+    rows = list(map(entered, samples))
+    for step in manifest["steps"]:
+        given = [[values[name] for name in step["inputs"]] for values in rows]
+        for values, outputs in zip(rows, _run_step(step, manifest, given, execute), strict=True):
+            values |= {name: value for name, value in zip(step["outputs"], outputs, strict=True) if name}
+    return list(map(left, rows))
 
 
 def _joined(manifest: Manifest, outputs: Sequence[Array]) -> list[Array]:
@@ -91,14 +111,15 @@ def constants(files: Mapping[str, bytes]) -> dict[str, Array]:
         raise ArmpipeError(f"the build's {CONSTANTS} is damaged ({error}); compile it again") from None
 
 
-def _run_step(step: Step, manifest: Manifest, inputs: list[Array], execute: Executor) -> list[Any]:
+def _run_step(step: Step, manifest: Manifest, rows: list[list[Array]], execute: Executor) -> list[list[Any]]:
     if (index := partition_index(manifest, step)) is None:
         from . import cpu  # Only CPU work needs torch.
 
-        return cpu.run(step, inputs)
+        return [cpu.run(step, inputs) for inputs in rows]
     partition = all_partitions(manifest)[index]
     before, after = (list(map(Port.from_json, side)) for side in (partition["inputs"], partition["outputs"]))
-    encoded = [port.encode(values) for port, values in zip(before, inputs, strict=True)]
+    encoded = [np.stack([port.encode(inputs[at]) for inputs in rows]) for at, port in enumerate(before)]
     # TOSA has no unsigned type: it takes the same bytes as int8.
     outputs = execute(index, [x.view(np.int8) if x.dtype == np.uint8 else x for x in encoded])
-    return [port.decode(elements) for port, elements in zip(after, outputs, strict=True)]
+    # Without inputs there is one sample.
+    return [[port.decode(x[at % len(x)]) for port, x in zip(after, outputs, strict=True)] for at in range(len(rows))]

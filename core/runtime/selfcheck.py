@@ -6,8 +6,6 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import cast
 
-import torch
-
 from ..artifact.assemble import Assembly
 from ..artifact.schema import Accuracy
 from ..data.holdout import Data, distinct, spread, taken
@@ -15,8 +13,7 @@ from ..data.samples import Samples
 from ..frontend.program import Program
 from ..ir.dtypes import Array
 from ..ir.ports import Channels
-from ..passes.interpret import interpret
-from ..tosa.evaluate import to_numpy, to_torch
+from ..passes.interpret import evaluate_arrays
 from . import runner
 from .accuracy.errors import Errors
 from .accuracy.parts import OutputPart
@@ -126,38 +123,47 @@ class SelfCheck:
             found += sessions.pop(-(len(sessions) % 2))
         return [*spread(sorted(found or wanted), count), *far]
 
-    @torch.no_grad()
     def actual(
         self, assemblies: Mapping[str, Assembly], wanted: Indices, probes: Mapping[str, Probes] | None = None
     ) -> dict[str, Rows]:
         """With the partitions evaluated in torch: on integers the reference model's bits, and far sooner."""
+        probes = defaultdict(dict) if probes is None else probes
+        if not self.has_state:
+            return {
+                name: _call(self.methods[name], assemblies[name], own, {}, probes[name]) for name, own in wanted.items()
+            }
         calls = {(name, index) for name, indices in wanted.items() for index in indices}
         rows: dict[Call, list[Array]] = {}
-        probes = defaultdict(dict) if probes is None else probes
-        for session in self.sessions if self.has_state else ([call] for call in sorted(calls)):
+        for session in self.sessions:
             state: State = {}
             last = max((at for at, call in enumerate(session) if call in calls), default=-1)
             for name, index in session[: last + 1]:
                 if name not in assemblies:  # Only the float model can make this call, so the next has its state.
                     state = {buffer: x for buffer, x in state.items() if buffer not in self.buffers[name]}
                     continue
-                outputs = _call(self.methods[name], assemblies[name], index, state, probes[name])
+                (outputs,) = _call(self.methods[name], assemblies[name], [index], state, probes[name])
                 rows |= {(name, index): outputs} if (name, index) in calls else {}
         return {name: [rows[name, index] for index in indices] for name, indices in wanted.items()}
 
 
-def _call(calls: Calls, assembly: Assembly, index: int, state: State, probes: Probes) -> list[Array]:
+def _call(calls: Calls, assembly: Assembly, indices: Sequence[int], state: State, probes: Probes) -> Rows:
     """The state is updated. What it lacks is the float model's."""
 
     def execute(partition: int, inputs: list[Array]) -> list[Array]:
         graph = (assembly.parts + assembly.cpu_parts)[partition].compiled.graph
-        outputs = [to_numpy(value[0]) for value in interpret(graph, [to_torch(x)[None] for x in inputs])]
-        probes[partition] = [*probes.get(partition, ())[-_MOST_PROBES + 1 :], Probe(inputs, outputs)]
+        outputs = evaluate_arrays(graph, inputs)
+        own = [Probe([x[at, ...] for x in inputs], [y[at, ...] for y in outputs]) for at in range(len(outputs[0]))]
+        probes[partition] = [*probes.get(partition, ()), *own][-_MOST_PROBES:]
         return outputs
 
+    def sample(index: int) -> list[Array]:
+        before = (state.get(name, x[index, ...]) for name, x in zip(buffers, calls.states, strict=True))
+        return [*(column[index, ...] for column in calls.data.samples), *before]
+
     buffers, count = calls.program.state, len(calls.program.output_names)
-    sample = [column[index, ...] for column in calls.data.samples]
-    sample += [state.get(name, column[index, ...]) for name, column in zip(buffers, calls.states, strict=True)]
-    (row,) = runner.calls(with_state_as_ports(assembly.manifest), assembly.constants, [sample], execute)
-    state.update(zip(buffers, row[count:], strict=True))
-    return row[:count]
+    manifest, rows = with_state_as_ports(assembly.manifest), []
+    for start in range(0, len(indices), calls.affordable):
+        some = list(map(sample, indices[start : start + calls.affordable]))
+        rows += runner.together(manifest, assembly.constants, some, execute, {})
+    state.update(zip(buffers, rows[-1][count:], strict=True))
+    return [row[:count] for row in rows]

@@ -69,7 +69,7 @@ def test_logits_are_judged_without_their_offset(target):
 
 
 @each_npu
-@pytest.mark.parametrize(("level", "has_offset"), [(1013, False), (1e6, True)])
+@pytest.mark.parametrize(("level", "has_offset"), [(1013, False), (500_000, True)])
 def test_a_regression_is_judged_about_its_mean(target, level, has_offset):
     build, want, got = results(Function(lambda f, x: f(x) * 8 + level, nn.Linear(16, 2)), noise(1, 16), target)
     assert about_mean(want, got) > 25 and ("channels" in build.report["outputs"][0]) == has_offset

@@ -71,7 +71,7 @@ def test_the_user_can_overrule_the_reading():
 
 @pytest.mark.parametrize("tail", [lambda y: y, torch.sigmoid])
 def test_a_single_score_decides_by_its_threshold(tail):
-    layer, x = nn.Linear(8, 1), normal(1, 8, samples=100)
+    layer, x = nn.Linear(8, 1), normal(1, 8, samples=600)
     model = Function(lambda f, x: tail(f(x)), layer)
     build = compiled(model, x, target=INT)
     labels = (expected(layer, x)[0].ravel() > 0).astype(int)

@@ -2,6 +2,7 @@
 
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -69,12 +70,15 @@ def test_a_lost_part_is_named_and_a_goal_mends_it(target):
 
 
 def test_one_bad_sample_among_good_ones_is_named():
-    x = torch.rand(64, 1, 256) + 1
-    x[-1] = 1.5  # Nearly no spread, so that the model's result is far outside what the others give.
-    x[-1, 0, ::2] += 0.003
-    build = compiled(lambda x: x.new_ones(1) / (x - x.mean(-1, keepdim=True)).abs().mean(-1), x, target=U85)
+    def inverse_spread(x):
+        return x.new_ones(1) / (x - x.mean(-1, keepdim=True)).abs().mean(-1)
+
+    x, held = torch.rand(64, 1, 256) + 1, np.random.default_rng(0).permutation(64)[0]
+    x[held] = 1.5  # Nearly no spread, so that the model's result is far outside what the others give.
+    x[held, 0, ::2] += 0.003
+    build = compiled(inverse_spread, x, target=U85)
     worst = build.report["accuracy"]["worst_sample"]
-    assert worst["name"] == "63" and worst["sqnr_db"] < 5 and "accuracy is poor" in notices(build)
+    assert worst["name"] == str(held) and worst["sqnr_db"] < 5 and "accuracy is poor" in notices(build)
 
 
 class Leaky(nn.Module):
@@ -107,12 +111,12 @@ def test_quick_state_stays_in_8_bits_and_drift_is_reported():
 
 
 @pytest.mark.parametrize("index", [0, 7, 31])
-def test_a_far_louder_sample_is_named_and_int16_has_room_for_it(index):
-    model, x = nn.Linear(16, 16), normal(1, 16)
+def test_a_far_louder_sample_is_named_and_the_default_has_room_for_the_others(index):
+    model, x, unseen = nn.Linear(16, 16), normal(1, 16), normal(1, 16)
     x[index] *= 255
-    build = compiled(model, x, target=U55)
-    assert f"calibration sample {index} is" in notices(build) and build.report["accuracy"]["sqnr_db"] < 15
-    assert compiled(model, x, target=U55, activations="int16").report["accuracy"]["sqnr_db"] > 30
+    plain, default = (compiled(model, x, target=U55, min_sqnr=goal) for goal in (0, None))
+    assert f"calibration sample {index} is" in notices(plain) and "accuracy is poor" in notices(plain)
+    assert sqnr(*expected(model, unseen), *default.run(unseen, stream=True)) > 25
 
 
 @pytest.mark.parametrize("function", [lambda y: torch.igamma(y.sigmoid(), y.abs()), lambda y: (4 * y).floor()])

@@ -72,7 +72,7 @@ class HistogramObserver:
     def tails(self) -> Array:
         """Below and above: the mean excess of an unseen sample that passes all those seen (peaks over a threshold)."""
         if (count := int(self.absmax_sums[0])) < _FEWEST_TAIL:  # Only the size of the tensor says anything.
-            return np.full(2, max(self.high, -self.low, 0) / math.log(2 + self.counts.sum()) / 2)
+            return np.full(2, max(self.high, -self.low, 0) / math.log(2 + self.counts.sum()) * 2)
         top = self.extremes[:, : max(min(count // 4, _TAIL), _FEWEST_TAIL)]
         excess: Array = top[:, :-1].mean(1) - top[:, -1]
         return excess
