@@ -175,7 +175,7 @@ def test_the_zephyr_module_is_configured_and_built(cmake, tmp_path, target):
         assert "linker: SECTIONS;placement.ld" in printed and ".rodata.kws" not in sections
         for part in ("COMMANDS", "WEIGHTS", "SELFTEST"):
             assert f"armpipe_kws_{part}" in sections and re.search(f"armpipe_kws_{part}.*> DDR4", script)
-        assert re.search("armpipe_kws_ARENA.*> ISRAM", script)
+        assert re.search("armpipe_kws_ARENA.*> ARMPIPE_SRAM", script)
     status, printed = run(cmake, tmp_path / "firmware", f"-DCONFIG_ETHOS_U_NPU_NAME={U65}")
     assert (status != 0) == ("Zephyr is configured for" in printed) == (target == U55)
 
