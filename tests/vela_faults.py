@@ -35,6 +35,7 @@ from graphs import (
 from helpers import U55, U65, U85, Function, compiled, normal
 
 SMALL, EVERY = (U55, U65), (U55, U65, U85)
+CACHED = {"memory_mode": "Dedicated_Sram_384KB"}  # Some faults show only where the U85 has a cache.
 SQUARE = (1, 16, 16)
 
 
@@ -68,8 +69,8 @@ FAULTS = [
     Fault("addend_shift", SMALL, lambda x, y: x - 0.3 * y, [(1, 48)] * 2),
     Fault("sliced_product", SMALL, lambda x, y: x[..., 4:12] @ y, [(1, 4, 16), (1, 8, 4)]),
     Fault("sliced_window", (U85,), lambda f, x: f(x), [(1, 8, 12, 12)], lambda: nn.Conv2d(8, 8, 5, 4, 2, groups=8)),
-    Fault("reshaped_reduction", (U85,), lambda x: x.sum(-1).argmax(1), [(1, 16, 32)]),
-    Fault("reshaped_reduction", (U85,), lambda x: x.sum(-1).argmax(1), [(1, 16, 32)], options=WIDE),
+    Fault("reshaped_reduction", (U85,), lambda x: x.sum(-1).argmax(1), [(1, 16, 32)], options=CACHED),
+    Fault("reshaped_reduction", (U85,), lambda x: x.sum(-1).argmax(1), [(1, 16, 32)], options=WIDE | CACHED),
     Fault(
         "padding_with_code_zero",
         EVERY,

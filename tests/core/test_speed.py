@@ -12,6 +12,8 @@ import armpipe
 from armpipe import ArmpipeError
 from armpipe.passes.lower.editor import Editor
 from armpipe.runtime.accuracy.sqnr import sqnr
+from armpipe_plugins.backends.ethos_u.tune.search import tune
+from graphs import INT8, builder, convolved, graph_of, job, tensor
 from helpers import FP, NPUS, U55, U85, Function, check, compiled, expected, normal
 
 
@@ -142,3 +144,13 @@ def test_raw_pixels_can_be_the_input(target, layout):
     build = armpipe.compile(model, (floats[0],), target=target, calibration=pixels, **options)
     assert (build.report["inputs"][0]["dtype"], build.report["cpu_ops"]) == ("uint8", {})
     assert sqnr(expected(model, floats)[0], build.run(pixels)[0]) > 35
+
+
+def test_a_pad_of_the_zero_point_becomes_the_convolutions_own():
+    b = builder()
+    padded = b.pad(tensor(INT8, 1, 32, 32, 3), [(0, 0), (1, 1), (1, 1), (0, 0)], 5)
+    own = job(graph_of(convolved(b, padded, 16, (3, 3))), U55)
+    built = tune(own)
+    assert "tosa.PAD" not in {node.op for node in built.graph.nodes()}
+    x = np.random.default_rng(0).integers(-128, 128, (2, 1, 32, 32, 3), np.int8)
+    np.testing.assert_array_equal(own.evaluate(built.graph, [x])[0], own.evaluate(own.graph, [x])[0])

@@ -52,7 +52,7 @@ def centred(machine: Machine, name: str, codes: Integers) -> Integers:
 def read(machine: Machine, name: str, shape: Shape) -> Integers:
     """An input's codes. The array may be a view of memory."""
     dtype = element_type(machine, name)
-    if is_chained(machine, name):
+    if _is_chained(machine, name):
         buffer = machine.registers[f"{name}_REGION"]
         codes = machine.chain_buffers.get(buffer)
         if codes is None or codes.shape[1:] != shape or codes.itemsize != dtype.itemsize:
@@ -70,7 +70,7 @@ def read(machine: Machine, name: str, shape: Shape) -> Integers:
 def write(machine: Machine, values: Integers) -> None:
     """Store the OFM, truncated to its type."""
     dtype = element_type(machine, "OFM")
-    if is_chained(machine, "OFM"):
+    if _is_chained(machine, "OFM"):
         machine.chain_buffers[machine.registers["OFM_REGION"]] = values.astype(dtype)
         return
     _, height, width, depth = values.shape
@@ -78,7 +78,7 @@ def write(machine: Machine, values: Integers) -> None:
         view[...] = values[place].reshape(-1, *view.shape[1:])
 
 
-def is_chained(machine: Machine, name: str) -> bool:
+def _is_chained(machine: Machine, name: str) -> bool:
     storage = bits(machine.registers[f"{name}_PRECISION"], 14, 2)
     return machine.accelerator.is_u85 and known(_STORAGE, storage, f"{name} storage") == "chained"
 

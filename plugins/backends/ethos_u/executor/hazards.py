@@ -11,12 +11,12 @@ import numpy as np
 
 from .commands import Operation
 from .errors import StreamError
-from .feature_maps import is_chained
 from .machine import Machine
 from .memory import Touch
 from .registers import DMA_WAIT, Registers, bits
 
 _KERNELS = 2  # Under way at once, as Vela has it.
+_CHAINED = 2  # As the storage of a U85's feature map.
 _MOST_WORK = 10_000  # For NumPy, to decide whether two strided views meet.
 
 
@@ -49,7 +49,8 @@ class Hazards:
         else:
             self._check_blocks(touches)
             self._kernels.append(touches)
-        self._last, self._in_chain = Registers(registers), is_chained(self._machine, "OFM")
+        self._last = Registers(registers)
+        self._in_chain = self._machine.accelerator.is_u85 and bits(registers["OFM_PRECISION"], 14, 2) == _CHAINED
 
     def _check_blocks(self, touches: list[Touch]) -> None:
         """BLOCKDEP blocks of the kernel before may be unfinished. Its first must not be, if this one starts there."""
@@ -58,7 +59,10 @@ class Hazards:
         blocks = math.prod(last[f"OFM_{axis}_M1"] // (last[f"OFM_BLK_{axis}_M1"] + 1) + 1 for axis in axes)
         start = last["OFM_REGION"], last.address("OFM_BASE0")
         starts_there = any((each.region, each.address) == start and not each.writes for each in touches)
-        is_plain = not bits(last["OFM_PRECISION"], 9, 5) and not now["IFM_PAD_TOP"] and not now["IFM_PAD_LEFT"]
+        is_stored = not (self._machine.accelerator.is_u85 and bits(last["OFM_PRECISION"], 14, 2))
+        is_plain = (
+            is_stored and not bits(last["OFM_PRECISION"], 9, 5) and not now["IFM_PAD_TOP"] and not now["IFM_PAD_LEFT"]
+        )
         if self._kernels and starts_there and is_plain and now["BLOCKDEP"] >= blocks:
             raise StreamError(f"its BLOCKDEP of {now['BLOCKDEP']} lets it read what the kernel before has yet to write")
 

@@ -44,7 +44,25 @@ def activate_before_reshape(b: api.Builder, node: api.Node) -> api.Node | None:
     return b.reshape(b.like(node, layer), node.shape) if is_own and x.shape[-1] != layer.shape[-1] else None
 
 
+def pad_in_convolution(b: api.Builder, node: api.Node) -> api.Node | None:
+    """conv(pad(x, the zero point)) -> conv(x) with that padding of its own. Files that came quantised have these."""
+    given, weight, bias = node.inputs
+    pad = given.inputs[0] if given.op == "tosa.SLICE" and not any(given.attrs["start"]) else given
+    if pad.op != "tosa.PAD" or pad.attrs["value"] != node.attrs.get("input_zp", 0) or given.dtype.is_float:
+        return None
+    (x,), kernel = pad.inputs, weight.shape[1:3] if node.op == "tosa.CONV2D" else weight.shape[:2]
+    sides = [
+        (before, kept - size - before)
+        for (before, _), size, kept in zip(pad.attrs["padding"], x.shape, given.shape, strict=True)
+    ]
+    total = np.add(node.attrs["pad"], [*sides[1], *sides[2]])
+    if any(sides[0] + sides[3]) or np.min(sides) < 0 or (total >= np.repeat(kernel, 2)).any():
+        return None
+    return b.like(node, x, weight, bias, pad=tuple(total.tolist()))
+
+
 REWRITES = [
+    option(("tosa.CONV2D", "tosa.DEPTHWISE_CONV2D"), pad_in_convolution),
     always(("tosa.CLAMP", "tosa.TABLE"), activate_before_reshape),
     always("tosa.SLICE", slice_channels),
     option("tosa.CONCAT", join_whole_rows),

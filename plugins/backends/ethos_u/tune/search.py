@@ -148,23 +148,23 @@ class Tuner:
         yield
 
     def with_spare_ram(self, best: Candidate, spare: int, quickly: bool) -> api.Compiled | None:
-        """A smaller arena leaves room for more weights, so some are tried."""
+        """Where not all the weights fit, a smaller arena leaves room for more of them, so some are tried."""
         room, weights = best.stream.ram_bytes + spare, len(read(best.stream.archive).weights)
+
+        def tuned(board: Board, ram: int) -> Candidate:
+            tuner = Tuner(self.job)
+            tuner.board, tuner.ram = board, ram
+            return tuner.tune(self.job.graph)
+
         found: list[tuple[Source, Stream, bytes]] = []
         if weights <= spare and not quickly:
-            in_sram = Tuner(self.job)
-            in_sram.board, in_sram.ram = replace(self.board, memory_mode=SRAM_ONLY.name), room - weights
-            trial = in_sram.tune(self.job.graph)
-            found.append((trial.source, *all_resident(replace(trial.stream, flags=(*trial.stream.flags, IN_SRAM)))))
+            own = tuned(replace(self.board, memory_mode=SRAM_ONLY.name), room - weights)
+            found.append((own.source, *all_resident(replace(own.stream, flags=(*own.stream.flags, IN_SRAM)))))
         if not any(stream.ram_bytes <= room for _, stream, _ in found):
-            flags = [] if quickly or not self.options.effort else [*self._sizes(best.stream, (24, 16)), _SMALLEST]
-            for trial in filter(
-                None, [best, *self._run([(best.graph, best.source, x) for x in _with_each(best, flags)])]
-            ):
-                if edited := partly_resident(
-                    trial.source.tosa, self.board, trial.stream, room - trial.stream.ram_bytes
-                ):
-                    found.append((trial.source, *edited))
+            shares = () if quickly or not self.options.effort else (3, 2)
+            for own in (best, *(tuned(self.board, best.stream.ram_bytes * share // 4) for share in shares)):
+                if edited := partly_resident(own.source.tosa, self.board, own.stream, room - own.stream.ram_bytes):
+                    found.append((own.source, *edited))
         found = [each for each in found if each[1].ram_bytes <= room and each[1].cycles < best.stream.cycles]
         if not found:
             return None
@@ -221,7 +221,8 @@ class Tuner:
 
     def _best_flag(self, base: Candidate, flags: Sequence[str]) -> Candidate:
         """The best of adding one of the flags, or none."""
-        return self._best_schedule(base, _with_each(base, flags))
+        schedules = [{each.partition("=")[0]: each for each in (*base.stream.flags, flag)} for flag in flags]
+        return self._best_schedule(base, [tuple(schedule.values()) for schedule in schedules])
 
     def _best_schedule(self, base: Candidate, schedules: Sequence[Flags]) -> Candidate:
         jobs = [(base.graph, base.source, flags) for flags in schedules if flags != base.stream.flags]
@@ -305,10 +306,6 @@ class Tuner:
             trials = list(pool.map(lambda job: attempt(*job), jobs))
         self._remember(trials)
         return trials
-
-
-def _with_each(base: Candidate, flags: Sequence[str]) -> list[Flags]:
-    return [tuple({each.partition("=")[0]: each for each in (*base.stream.flags, flag)}.values()) for flag in flags]
 
 
 def _outline(graph: api.Graph) -> Hashable:
