@@ -62,7 +62,9 @@ def pad_in_convolution(b: api.Builder, node: api.Node) -> api.Node | None:
 
 
 REWRITES = [
-    option(("tosa.CONV2D", "tosa.DEPTHWISE_CONV2D"), pad_in_convolution),
+    option(
+        ("tosa.CONV2D", "tosa.DEPTHWISE_CONV2D"), pad_in_convolution, priority=210
+    ),  # Before a convolution is reshaped.
     always(("tosa.CLAMP", "tosa.TABLE"), activate_before_reshape),
     always("tosa.SLICE", slice_channels),
     option("tosa.CONCAT", join_whole_rows),
