@@ -158,6 +158,7 @@ class _Contents:
         quantised, written = partition.quantised, compiled.graph
         inputs = self._ports(names[0], part.inputs, written.inputs, quantised.input_qparams, quantised.input_axes)
         outputs = self._ports(names[1], part.outputs, written.outputs, quantised.output_qparams, quantised.output_axes)
+        inputs = [replace(port, ties_away=quantised.ties_away and port.scale is not None) for port in inputs]
         for ports, unsigned in ((inputs, quantised.input_unsigned), (outputs, quantised.output_unsigned)):
             for at in compress(range(len(ports)), unsigned):
                 ports[at] = replace(ports[at], dtype=DType.UINT8, model_dtype=DType.UINT8, scale=None, zero_point=None)
@@ -216,7 +217,8 @@ def _layers(part: Graph) -> str:
 def _entries(ports: Sequence[Port], model_names: Iterable[str], program: Program) -> list[dict[str, Any]]:
     entries = []
     for port, name in zip(ports, model_names, strict=False):
-        entries.append(replace(port, channels=program.channels.get(name)).to_json() | {"model_name": name})
+        port = replace(port, channels=program.channels.get(name), coding=program.codings.get(name))
+        entries.append(port.to_json() | {"model_name": name})
         if name in program.pieces:
             entries[-1]["model_name"], entries[-1]["part_along"] = program.pieces[name]
     return entries

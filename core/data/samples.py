@@ -67,15 +67,15 @@ def spooled(chunks: Iterable[tuple[Samples, Iterable[int]]], signature: Signatur
     return result
 
 
-def random(signature: Signature) -> Samples:
-    """Seeded noise: normal for floats, and 0 or 1 for the rest, which any index or mask can take."""
+def random(signature: Signature, coded: Container[str] = ()) -> Samples:
+    """Seeded noise: normal for floats, any code for `coded` inputs, and else 0 or 1, which suits any index."""
     generator = np.random.default_rng(0)
-    return [
-        (generator.normal if dtype.is_float else generator.integers)(
-            0, 1 if dtype.is_float else 2, (_RANDOM_SAMPLES, *shape)
-        ).astype(stored_as(dtype))
-        for shape, dtype in signature.values()
-    ]
+    columns = []
+    for name, (shape, dtype) in signature.items():
+        (low, high), size = map(int, dtype.limits) if name in coded else (0, 1), (_RANDOM_SAMPLES, *shape)
+        values = generator.normal(0, 1, size) if dtype.is_float else generator.integers(low, high + 1, size)
+        columns.append(values.astype(stored_as(dtype)))
+    return columns
 
 
 def npz_bytes(arrays: Mapping[str, Array]) -> bytes:

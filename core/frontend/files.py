@@ -103,6 +103,10 @@ class Imported:
         }
 
     @property
+    def codings(self) -> dict[str, tuple[float, int]]:
+        return self._translation[1].codings
+
+    @property
     def notices(self) -> list[str]:
         inputs, translated = self._translation
         notices = [
@@ -177,7 +181,8 @@ def imported_methods(path: Path, importer: Importer, reading: Reading) -> dict[s
 def _failing(what: Callable[[], str]) -> Iterator[None]:
     """A damaged file can make a parser, a translation or a runtime raise anything."""
     try:
-        yield
+        with np.errstate(all="ignore"):
+            yield
     except MemoryError:
         raise
     except Exception as error:

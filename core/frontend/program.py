@@ -35,6 +35,8 @@ class Program:
     channels: dict[str, Channels] = field(default_factory=dict)  # For the ports that have a scale for each.
     pieces: dict[str, tuple[str, int]] = field(default_factory=dict)  # The output and axis that a port is a part of.
     examples: Samples | None = None  # The one sample that it was exported with, if that is known.
+    codings: dict[str, tuple[float, int]] = field(default_factory=dict)  # Scales and zero points of integer ports.
+    layer_count: int = 0  # Of an imported file, each of whose layers may have become several calls.
 
     @property
     def is_integer(self) -> bool:
@@ -104,7 +106,10 @@ def _of_file(model: Imported) -> Program:
         [*outputs.values(), *(each.after for each in state.values())],
     )
     _check_size(graph)
-    return Program(graph, list(inputs), list(outputs), {name: x.first for name, x in state.items()}, model.notices)
+    first_values = {name: variable.first for name, variable in state.items()}
+    layers = {node.origin for node in graph.nodes() if node.inputs}
+    ports = list(inputs), list(outputs)
+    return Program(graph, *ports, first_values, model.notices, codings=model.codings, layer_count=len(layers))
 
 
 def _require_ports(inputs: dict[str, Node], outputs: dict[str, Node]) -> None:

@@ -1,7 +1,7 @@
 """The tensors at the edge of a partition, and converting the model's values to and from them."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -42,6 +42,9 @@ class Port:
     model_dtype: DType  # Its type in PyTorch.
     axes: tuple[int, ...] | None = None  # The port is the model's tensor permuted by these.
     channels: Channels | None = None  # Where each channel has a scale of its own.
+    ties_away: bool = False  # Whether a value halfway between two codes rounds away from zero, as a file may say.
+    # The scale and zero point that a quantised file states for a port which it takes or gives as integers.
+    coding: tuple[float, int] | None = field(default=None, compare=False)
 
     @property
     def model_shape(self) -> tuple[int, ...]:
@@ -66,7 +69,8 @@ class Port:
         if self.scale is not None:
             with np.errstate(over="ignore"):
                 steps = np.nan_to_num(values.astype(np.float32) / self.scale)
-            values = (np.rint(steps) + self.zero_point).clip(*self.dtype.limits)
+            whole = np.trunc(steps + np.copysign(0.5, steps, dtype=np.float64)) if self.ties_away else np.rint(steps)
+            values = (whole + self.zero_point).clip(*self.dtype.limits)
         elements = np.asarray(values).transpose(self.axes) if self.axes else np.asarray(values)
         return elements.astype(self.dtype.numpy, order="C")
 
@@ -91,6 +95,8 @@ class Port:
                 "model_dtype": str(self.model_dtype),
             }
             | ({"axes": list(self.axes)} if self.axes else {})
+            | ({"ties_away": True} if self.ties_away else {})
+            | ({"coding": {"scale": self.coding[0], "zero_point": self.coding[1]}} if self.coding else {})
             | (
                 {
                     "channels": {
@@ -119,4 +125,6 @@ class Port:
             model_dtype,
             axes,
             channels,
+            bool(entry.get("ties_away")),
+            (entry["coding"]["scale"], entry["coding"]["zero_point"]) if entry.get("coding") else None,
         )

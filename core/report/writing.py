@@ -95,7 +95,7 @@ def _of_method(
         "estimator": request.backend.estimator,
         "profiles": sorted(filter(str.isupper, needs)),
         "extensions": sorted(filter(str.islower, needs)),
-        "operators": len(_calls(program.graph)),
+        "operators": program.layer_count or len(_calls(program.graph)),
         "cpu_ops": dict(Counter(origin.op for origin in on_cpu)),
         "cpu_layers": [_cpu_layer(origin, method, request) for origin in on_cpu],
         "layers": layers,

@@ -30,11 +30,12 @@ def calibration_data(program: Program, source: Any, labels: Any, request: Reques
         raise ArmpipeError("--labels are those of the calibration samples; give these with --calibration")
     if request.recipe.options.random_calibration:
         program.notices.append(ON_NOISE)
-    elif not request.target.quantised or not any(
-        n.dtype.is_float for n in (*program.graph.inputs, *program.graph.nodes())
+    elif not program.is_integer and not (
+        request.target.quantised and any(n.dtype.is_float for n in program.graph.users())
     ):
         return None
-    return Data(samples.random(program.signature), is_random=True)  # Unless asked for, only to check the build with.
+    # Unless asked for, noise is only to check the build with.
+    return Data(samples.random(program.signature, program.codings), is_random=True)
 
 
 def with_column_names(request: Request, program: Program, source: Any, labels: Any = None) -> Request:

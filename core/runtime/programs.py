@@ -77,7 +77,7 @@ def _about(name: str, sized: Sized) -> AsMethod:
 def _stored(exported: Loaded) -> dict[str, Any]:
     if isinstance(exported, ExportedProgram):
         return {**exported.state_dict, **exported.constants}
-    return {}
+    return {name: torch.tensor(variable.first) for name, variable in exported.state.items()}
 
 
 def _require_unlike(names: list[str]) -> None:

@@ -127,6 +127,9 @@ def rescales(m):
         op("RESCALE", halves, dtype=I32, multiplier=(3 << 29,), shift=(shift,)) for shift in (9, 30, 32, 33, 62)
     )
     yield from (op("RESCALE", halves, dtype=I16, multiplier=(1 << 30,), shift=(shift,)) for shift in (16, 30, 31, 33))
+    twice = {"dtype": I8, "multiplier": (3 << 29,) * 8, "shift": tuple(range(29, 37)), "double_round": True}
+    yield op("RESCALE", m.given(np.arange(-64, 64).reshape(16, 8), I32), **twice)
+    yield op("RESCALE", halves, **twice | {"multiplier": (1 << 30,), "shift": (33,), "output_zp": 3})
 
 
 def reductions(m):

@@ -11,8 +11,8 @@ from ...ir.dtypes import Array, DType
 from ...ir.graph import Node
 from ...tosa.builder import Builder
 
-# Runs a file in its own runtime: the outputs for one call's inputs. The dict holds the values of the file's variables.
-# A runner that shares those with other methods reads and updates it; any other keeps them itself.
+# Runs a file in its own runtime: the outputs for one call's inputs. The dict holds the values of the file's variables,
+# which it reads and updates. One that keeps them itself takes them out, and starts afresh when they are put back.
 Runner = Callable[[Sequence[Array], dict[str, Array]], Sequence[Array]]
 
 
@@ -63,6 +63,7 @@ class Translated:
     outputs: dict[str, Node]
     variables: dict[str, Variable] = field(default_factory=dict)
     notices: list[str] = field(default_factory=list)
+    codings: dict[str, tuple[float, int]] = field(default_factory=dict)  # The scale and zero point of integer ports.
 
 
 class FileMethod(Protocol):

@@ -40,6 +40,7 @@ class Quantised:
     input_unsigned: Sequence[bool] = ()
     output_unsigned: Sequence[bool] = ()
     requantised: Sequence[Origin] = ()  # Layers whose weights came quantised, and could not keep their codes.
+    ties_away: bool = False  # How the inputs are rounded.
 
     @classmethod
     def not_at_all(cls, graph: Graph) -> "Quantised":
@@ -51,7 +52,7 @@ class Quantised:
             return cls(graph, [None] * len(inputs), [None] * len(outputs))
         taken = [_qparams_of(coded[node]) if node in coded else None for node in graph.inputs]
         given = [_qparams_of(node) if node.op == DEQUANTISE else None for node in graph.outputs]
-        return cls(Graph(inputs, outputs).map(), taken, given)
+        return cls(Graph(inputs, outputs).map(), taken, given, ties_away=True)
 
 
 def _qparams_of(node: Node) -> QParams:

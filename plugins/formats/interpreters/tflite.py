@@ -122,4 +122,6 @@ def _tensor(x: Tensor, buffers: dict[bytes, int]) -> Table:
         tensor[2] = np.uint32(buffers.setdefault(x.constant.tobytes(), len(buffers) + 1))
     if x.port and x.port.scale is not None:
         tensor[4] = {2: np.array([x.port.scale], np.float32), 3: np.array([x.port.zero_point], np.int64)}
+    elif x.port and x.port.coding:
+        tensor[4] = {2: np.array(x.port.coding[:1], np.float32), 3: np.array(x.port.coding[1:], np.int64)}
     return tensor

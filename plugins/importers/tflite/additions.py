@@ -25,7 +25,11 @@ def _aligned(b: Builder, first: Codes, second: Codes, bits: int) -> tuple[list[N
         if (factor := float(x.scale) / twice) == 0.5 and bits:
             operands.append(widened(b, node, x.zero_point, 1 << bits - 1))
         else:
-            operands.append(rescaled(b, widened(b, node, x.zero_point, 1 << bits), INT32, factor))
+            # TOSA leaves a RESCALE undefined that shifts int16 up so far.
+            shifted = (
+                widened(b, node, x.zero_point, 1 << bits) if x.dtype is INT8 else b.mul(widened(b, node), 1 << bits)
+            )
+            operands.append(rescaled(b, shifted, INT32, factor))
     return operands, twice / (1 << bits)
 
 

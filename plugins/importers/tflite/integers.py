@@ -13,7 +13,7 @@ import numpy as np
 
 from armpipe import api
 
-from . import additions, products, resizes, softmax, tables
+from . import additions, gates, products, resizes, softmax, tables
 from . import fixed_point as fixed
 from .layers import padding_of
 from .model import Codes
@@ -37,20 +37,20 @@ def activated(b: Builder, y: Codes, fused: int) -> Node:
     return clamped(b, y, *BOUNDS[fused])
 
 
-def _by_factor(b: Builder, y: Codes, x: Codes, factor: float) -> Node:
+def requantised(b: Builder, y: Codes, x: Codes) -> Node:
+    factor = float(x.scale) / float(y.scale)
     if x.dtype is y.dtype is INT8 and (x.node.op == "tosa.TABLE" or (factor, x.zero_point) == (1, y.zero_point)):
         return tables.looked_up(b, x.node, fixed.scaled(tables.CODES - x.zero_point, factor) + y.zero_point)
     if x.dtype is y.dtype and (factor, x.zero_point) == (1, y.zero_point):
         return x.node
+    if any(each.dtype is not INT8 and each.zero_point for each in (x, y)):  # TOSA has zero points for int8 alone.
+        scaled = rescaled(b, b.sub(b.cast(x.node, INT32), x.zero_point), INT32, factor)
+        return b.rescale(b.add(scaled, y.zero_point), y.dtype)
     return b.like(rescaled(b, x.node, y.dtype, factor, x.zero_point, y.zero_point))
 
 
-def requantised(b: Builder, y: Codes, x: Codes) -> Node:
-    return _by_factor(b, y, x, float(x.scale) / float(y.scale))
-
-
 def rectified(low: float, high: float, b: Builder, y: Codes, x: Codes) -> Node:
-    return clamped(b, replace(y, node=_by_factor(b, y, x, float(x.scale / y.scale))), low, high)
+    return clamped(b, replace(y, node=requantised(b, y, x)), low, high)
 
 
 def leaky_relu(b: Builder, y: Codes, x: Codes, *, alpha: float = 0.0) -> Node | None:
@@ -154,14 +154,14 @@ def _sums(b: Builder, x: Codes, axes: list[int]) -> Node:
     return b.reduce("SUM", widened(b, x.node, x.zero_point), axes)
 
 
-TABLE: dict[str, Callable[..., Node | None]] = {
+TABLE: dict[str, Callable[..., Node | list[Node] | None]] = {
     **products.TABLE,
     **resizes.TABLE,
     "ADD": partial(additions.addition, "ADD"),
     "AVERAGE_POOL_2D": partial(pool, "AVG"),
     "HARD_SWISH": tables.hard_swish,
     "LEAKY_RELU": leaky_relu,
-    "LOGISTIC": tables.logistic,
+    "LOGISTIC": partial(gates.squashing, False),
     "MAXIMUM": partial(extreme, "MAXIMUM"),
     "MAX_POOL_2D": partial(pool, "MAX"),
     "MEAN": partial(total, True),
@@ -179,5 +179,6 @@ TABLE: dict[str, Callable[..., Node | None]] = {
     "SQUARED_DIFFERENCE": additions.squared_difference,
     "SUB": partial(additions.addition, "SUB"),
     "SUM": partial(total, False),
-    "TANH": tables.tanh,
+    "TANH": partial(gates.squashing, True),
+    "UNIDIRECTIONAL_SEQUENCE_LSTM": gates.lstm,
 }

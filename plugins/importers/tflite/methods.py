@@ -17,7 +17,7 @@ class Signature:
     content: bytes
     graphs: list[Subgraph]
     index: int  # Of its subgraph.
-    key: str | None  # Among several.
+    is_alone: bool
     input_names: list[str]
     output_names: list[str]
     _variables: dict[str, api.Variable] = field(default_factory=dict)
@@ -42,31 +42,37 @@ class Signature:
         walk = Walk(g, self.graphs, table)
         outputs = walk.method(self.index, inputs)
         self._variables, self._suits_micro = walk.variables(), walk.suits_micro
-        return api.Translated(dict(zip(self.output_names, outputs, strict=True)), self._variables, walk.notices())
+        graph, named = self.graphs[self.index], dict(zip(self.output_names, outputs, strict=True))
+        tensors = (graph.tensors[at] for at in (*graph.inputs, *graph.outputs))
+        codings = {
+            name: (tensor.scale.item(), int(tensor.zero_point[0]))
+            for name, tensor in zip((*self.input_names, *self.output_names), tensors, strict=True)
+            if tensor.scale is not None
+        }
+        return api.Translated(named, self._variables, walk.notices(), codings)
 
     def start(self) -> api.Runner:
         graph = self.graphs[self.index]
-        if self.key is not None and self._variables:
-            return runtimes.with_shared_variables(self.content, self.index, self._variables)
-        micro = runtimes.micro(self.content, graph) if self._suits_micro and self.key is None else None
-        is_quantised = any(tensor.scale is not None and tensor.value is None for tensor in graph.tensors)
-        return micro or runtimes.litert(self.content, graph, self.index, is_quantised)
+        micro = runtimes.micro(self.content, graph, self._variables) if self._suits_micro and self.is_alone else None
+        return micro or runtimes.litert(self.content, graph, self.index, self._variables)
 
 
 def methods_of(path: Path) -> dict[str, Signature]:
     """A port has its name in the signature, which its author gave it, or else that of its tensor."""
     content = path.read_bytes()
     model = reading.unpacked(content)
+    if reading.mend_axes(model):
+        content = reading.packed(model)
     graphs, signatures = reading.subgraphs(model), model.signatureDefs or [None]
     methods = {}
     for signature in signatures:
-        index, key = signature.subgraphIndex if signature else 0, None
-        if len(signatures) > 1:
+        index, key = signature.subgraphIndex if signature else 0, "model"
+        if signature and len(signatures) > 1:
             key = reading.text(signature.signatureKey)
         graph = graphs[index]
         inputs = _names(graph, graph.inputs, signature and signature.inputs)
         outputs = _names(graph, graph.outputs, signature and signature.outputs)
-        methods[key or "model"] = Signature(content, graphs, index, key, inputs, outputs)
+        methods[key] = Signature(content, graphs, index, len(signatures) == 1, inputs, outputs)
     return methods
 
 

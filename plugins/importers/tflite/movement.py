@@ -8,7 +8,7 @@ import numpy as np
 
 from armpipe import api
 
-from .operators import select
+from .operators import choose
 
 Node, Aten = api.Node, api.Aten
 INT64 = api.DType.INT64
@@ -188,7 +188,7 @@ TABLE: dict[str, Callable[..., Any]] = {
     "RESHAPE": reshape,
     "REVERSE_V2": lambda g, x, axes: g.flip(x, numbers(g, axes)),
     "SCATTER_ND": scatter_nd,
-    "SELECT": select,
+    "SELECT": choose,
     "SELECT_V2": lambda g, condition, x, y: g.where(condition, x, y),
     "SLICE": block,
     "SPACE_TO_BATCH_ND": space_to_batch,

@@ -40,7 +40,7 @@ def prelu(g: Aten, x: Node, slope: Node) -> Node:
     return g.add(g.relu(x), g.mul(g.clamp_max(x, 0), slope))
 
 
-def select(g: Aten, condition: Node, x: Node, y: Node) -> Node:
+def choose(g: Aten, condition: Node, x: Node, y: Node) -> Node:
     """The older form takes a condition for each index of the first axis."""
     return g.where(g.reshape(condition, [*condition.shape, *[1] * (x.rank - condition.rank)]), x, y)
 

@@ -5,6 +5,7 @@ import re
 from contextlib import suppress
 from typing import Any
 
+import flatbuffers
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
@@ -39,6 +40,21 @@ def unpacked(content: bytes) -> Any:
             "Vela has already compiled it, and its layers are gone; give the file that Vela was given"
         )
     return model
+
+
+def packed(model: Any) -> bytes:
+    builder = flatbuffers.Builder()
+    builder.Finish(model.Pack(builder), b"TFL3")
+    return bytes(builder.Output())
+
+
+def mend_axes(model: Any) -> bool:
+    """Early converters gave a depthwise bias its weights' axis, which LiteRT now refuses. Whether there was any."""
+    vectors = (x for graph in model.subgraphs for x in graph.tensors or () if len(indices(x.shape)) == 1)
+    wrong = [x.quantization for x in vectors if x.quantization and x.quantization.quantizedDimension]
+    for quantisation in wrong:
+        quantisation.quantizedDimension = 0
+    return bool(wrong)
 
 
 def name_of(code: Any) -> str:
@@ -95,9 +111,11 @@ def _tensor(tensor: Any, data: api.Array | None, index: int) -> Tensor:
         scale = np.asarray(given.scale, np.float32)
         zero_point = np.asarray(given.zeroPoint if len(indices(given.zeroPoint)) else zero_point, np.int64)
         if not (np.isfinite(scale).all() and scale.min() >= 0):
-            raise api.ArmpipeError(f"the tensor {name} has the scale {scale.min()}")
+            raise api.ArmpipeError(f"the tensor {name} has a scale that is no positive number")
+        if dtype.bits <= 16 and not dtype.limits[0] <= zero_point.min() <= zero_point.max() <= dtype.limits[1]:
+            raise api.ArmpipeError(f"the tensor {name} has a zero point that is no {dtype}")
     dynamic = tuple(size < 0 for size in indices(tensor.shapeSignature) or shape)
-    axis = given.quantizedDimension if given and len(shape) > 1 else 0
+    axis = given.quantizedDimension if given else 0
     return Tensor(name, shape, dynamic, dtype, value, scale, zero_point, axis, bool(tensor.isVariable))
 
 

@@ -40,18 +40,14 @@ def _in_q4(x: Codes) -> tuple[api.Array, api.Array]:
     return fixed.scaled(centred * ~is_far, factor), np.where(centred > 0, 1, -1) * is_far
 
 
-def logistic(b: api.Builder, y: Codes, x: Codes) -> api.Node | None:
-    if x.dtype is not INT8:
-        return None
+def logistic(b: api.Builder, x: Codes) -> api.Node:
     values, far = _in_q4(x)
     upper = np.minimum(2 * fixed.reciprocal_of_half(fixed.exp_of_negative(-np.abs(values), 4)), fixed.ONE)
     results = np.select([values > 0, values < 0], [upper, fixed.ONE - upper], 1 << 30)
     return looked_up(b, x.node, np.where(far, far * 128, fixed.shifted_down(results, 23) - 128))
 
 
-def tanh(b: api.Builder, y: Codes, x: Codes) -> api.Node | None:
-    if x.dtype is not INT8:
-        return None
+def tanh(b: api.Builder, x: Codes) -> api.Node:
     values, far = _in_q4(x)
     sizes = np.minimum(4 * (fixed.reciprocal_of_half(fixed.exp_of_negative(-np.abs(values), 5)) - 2**29), fixed.ONE)
     return looked_up(b, x.node, np.where(far, far * 128, fixed.shifted_down(np.sign(values) * sizes, 24)))

@@ -162,14 +162,14 @@ class Walk:
             case "DENSIFY":
                 return given
         options = options | {"shapes": [x.shape for x in outputs], "dtype": outputs[0].held_as}
-        if (results := self._on_codes(replace(each, options=options), operands, outputs, layer)) is not None:
-            return results
-        results = self._on_reals(each.op, [operand and self._real(*operand) for operand in operands], options)
         kept = [operand[1] for operand in operands if operand and operand[1].is_variable]
-        results = [self._coded(x, tensor) for x, tensor in zip(results, (*outputs, *kept), strict=False)]
+        if (results := self._on_codes(replace(each, options=options), operands, outputs, layer)) is None:
+            reals = self._on_reals(each.op, [operand and self._real(*operand) for operand in operands], options)
+            results = [self._coded(x, tensor) for x, tensor in zip(reals, (*outputs, *kept), strict=False)]
+            self.suits_micro &= each.op in BUILT_IN
+            if each.op not in BUILT_IN and any(tensor.scale is not None for tensor in outputs):
+                self._note(each.op, layer)
         self._current |= zip((tensor.name for tensor in kept), results[len(outputs) :], strict=True)
-        if each.op not in BUILT_IN and any(tensor.scale is not None for tensor in outputs):
-            self._note(each.op, layer)
         return results[: len(outputs)]
 
     def _note(self, op: str, layer: str) -> None:
@@ -198,11 +198,16 @@ class Walk:
         if op in operators.ORDER_ALONE:
             return self._on_reals(op, bare, options)
         wanted = _as_codes(b.full((1,), 0, outputs[0].held_as), outputs[0])
-        if not isinstance(wanted, Codes) or wanted.dtype not in (INT8, INT16):
+        if op == "QUANTIZE" and isinstance(wanted, api.Node) and outputs[0].scale is not None:  # To int32.
+            wanted = Codes(wanted, outputs[0].scale, outputs[0].zero_point)
+        if not isinstance(wanted, Codes):
             return None
         self.suits_micro &= op == "QUANTIZE" or not outputs[0].is_unsigned
         self.suits_micro &= op != "SOFTMAX" or coded[0].node.shape[-1] <= LONGEST_MICRO_ROW
+        self.suits_micro &= op != "SPACE_TO_BATCH_ND"  # Its kernel there pads with a code that nothing has set.
         if op in integers.TABLE and (result := _called(integers.TABLE[op], b, wanted, *inputs, **options)):
+            if isinstance(result, list):
+                return result
             return [integers.activated(b, replace(wanted, node=result), options.get("fused_activation_function", 0))]
         if op in movement.TABLE and all(x.scales.size == 1 for x in coded):
             if op == "CONCATENATION" and any(
