@@ -18,7 +18,7 @@ def options(kind, **fields):
 
 
 class Net:
-    """With a type of codes, every activation gets a scale of its own, near `scale`, unless it is made `like` another."""
+    """With a type of codes, an activation gets a scale of its own, near `scale`, unless it is made `like` another."""
 
     def __init__(self, dtype="float32", seed=0):
         self.dtype, self.random = np.dtype(dtype), np.random.default_rng(seed)

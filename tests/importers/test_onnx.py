@@ -87,7 +87,8 @@ def test_control_flow_functions_and_computed_shapes(tmp_path):
         flat = If (single) <
             then_branch = a () => (float[] y) { y = Reshape (x, wanted) },
             else_branch = b () => (float[] y) { y = Abs (x) } >
-        looped, rows = Loop (three, "", x) <body = c (int64 i, bool on, float[] y) => (bool go, float[] z, float[] row) {
+        looped, rows = Loop (three, "", x) <
+            body = c (int64 i, bool on, float[] y) => (bool go, float[] z, float[] row) {
             go = Identity (on)
             z = local.Leak <slope = 0.5> (y)
             row = Gather <axis = 1> (z, i) }>

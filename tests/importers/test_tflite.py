@@ -251,8 +251,8 @@ def test_signatures_are_methods_that_share_variables(tmp_path, dtype):
     net.sign("peek")
     build = armpipe.compile(net.save(tmp_path / "model.tflite"), target=FLOAT if dtype == "float32" else U85)
     methods, row = build.methods, np.full((1, 8), 100, dtype)
-    methods.push(row)
-    assert np.array_equal(methods.peek(np.zeros((4, 8), dtype)), np.vstack([np.arange(8, 32).reshape(3, 8), row]))
+    methods["push"](row)
+    assert np.array_equal(methods["peek"](np.zeros((4, 8), dtype)), np.vstack([np.arange(8, 32).reshape(3, 8), row]))
 
 
 def test_weights_as_converters_store_them(tmp_path):
