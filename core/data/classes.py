@@ -1,5 +1,6 @@
 """Which of a model's scores each class's name stands for. A guess that may be wrong is a question instead."""
 
+import unicodedata
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
@@ -23,7 +24,14 @@ def class_count(shape: Shape, dtype: DType) -> int | None:
 
 def numbered(names: Iterable[str], stated: Sequence[str] | None, count: int | None, where: str) -> dict[str, int]:
     """Each name's index among the classes that were `stated`, or else among the model's `count`, if that is known."""
-    names = sorted(set(names))  # As torchvision's ImageFolder and scikit-learn's LabelEncoder number them.
+    spellings = {name: unicodedata.normalize("NFC", name) for name in set(names)}  # macOS splits a folder's accents.
+    stated = [unicodedata.normalize("NFC", name) for name in stated or ()]
+    index = _numbered(sorted(set(spellings.values())), stated, count, where)
+    return dict(sorted(((name, index[plain]) for name, plain in spellings.items()), key=lambda entry: entry[::-1]))
+
+
+def _numbered(names: list[str], stated: Sequence[str], count: int | None, where: str) -> dict[str, int]:
+    """The names are sorted, which is how torchvision's ImageFolder and scikit-learn's LabelEncoder number them."""
     are_numbers = all(map(is_index, names))
     if stated and not (are_numbers and set(names).isdisjoint(stated)):
         if count and len(stated) > count:

@@ -133,7 +133,10 @@ class Dataset:
         if own and isinstance(own[0], str):
             index = classes.numbered([*own, *subfolders], stated, class_count, self._where)
             is_guessed = not stated and not class_count and not all(map(labels.is_index, index))
-            own, self.classes = [index[name] for name in own], stated or tuple(index)
+            own, self.classes = (
+                [index[name] for name in own],
+                stated or tuple({at: name for name, at in index.items()}.values()),
+            )
             self._among = len(index) if is_guessed else None
         if is_by_file:
             self._by_file = dict(zip(files, own, strict=True))

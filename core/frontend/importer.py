@@ -22,6 +22,7 @@ from ..tosa.evaluate import to_numpy
 from . import calls, checkpoints, complex_numbers, fourier, numbers
 from .complex_numbers import Complex
 from .emitting import Emitter, found_in
+from .loops import LOOPS
 
 # Wrappers that only switch a mode around a sub-graph, and the position of that among their arguments.
 _WRAPPERS = {"wrap_with_set_grad_enabled": 1, "wrap_with_autocast": 4}
@@ -121,13 +122,15 @@ def _import_call(node: fx.Node, args: list[Any], kwargs: dict[str, Any], origin:
         )
     if name in _WRAPPERS:
         return import_graph(args[_WRAPPERS[name]], args[_WRAPPERS[name] + 1 :], f"{origin.name}.")
+    if name in LOOPS and not isinstance(node.target, torch._ops.OpOverload):
+        return LOOPS[name](import_graph, replace(origin, op=f"torch.{name}"), *args)
     if name == "cond":
         return _both_branches(*args, origin=origin)
     if not isinstance(example, Tensor | list | tuple):
         return _number(node, args, origin)
     if not isinstance(node.target, torch._ops.OpOverload):
         raise ArmpipeError(
-            f"{origin} uses {name}, which cannot be lowered. Of control flow only torch.cond can; "
+            f"{origin} uses {name}, which cannot be lowered. Of control flow only cond, scan, map and while_loop can; "
             "write a loop in Python, with a fixed count, or run it in firmware"
         )
     op = functional_form(node.target) or str(node.target)

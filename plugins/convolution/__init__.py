@@ -6,6 +6,8 @@ import numpy as np
 
 from armpipe import api
 
+from .phases import by_phases
+
 FULL_BLOCK = 16  # An NPU reads this many channels at a time, so narrower groups are joined with zeros between.
 
 
@@ -88,12 +90,20 @@ def transposed_groups(
         bias = bias or b.const(np.zeros(weight.shape[-1]), x.dtype)
         out_pad = tuple(side for pair in pad for side in pair)
         return b.op("TRANSPOSE_CONV2D", x, kernels[0], bias, out_pad=out_pad, stride=tuple(stride))
-    # By its definition: a plain convolution, with the kernel turned round, of the input with zeros between.
     weight = b.concat(kernels, 0)
+    ones = [1] * len(stride)
+
+    def convolve(kernel: api.Node, offsets: api.Node | None, edges: list[tuple[int, int]]) -> api.Node:
+        cropped = b.pad(x, [(0, 0), *((min(before, 0), min(after, 0)) for before, after in edges), (0, 0)])
+        added = [(max(before, 0), max(after, 0)) for before, after in edges]
+        return plain_groups(b, cropped, kernel, offsets, groups, ones, added, ones)
+
+    if weight.is_constant and max(stride) > 1 and fits:
+        return by_phases(b, convolve, x.shape[1:-1], weight, bias, stride, pad, may_join=groups == 1)
+    # By its definition: a plain convolution, with the kernel turned round, of the input with zeros between.
     for axis, step in enumerate(stride, start=1):
         x, weight = spread(b, x, axis, step), b.reverse(weight, axis)
     edges = [(size - 1 + before, size - 1 + after) for size, (before, after) in zip(sizes, pad, strict=True)]
-    ones = [1] * len(stride)
     return plain_groups(b, b.pad(x, [(0, 0), *edges, (0, 0)]), weight, bias, groups, ones, [(0, 0)] * len(ones), ones)
 
 

@@ -8,7 +8,7 @@ from armpipe import api
 
 LIMIT = "At most 6 axes, and values and index each under 2 GiB."
 MOST_CHOICES = 1024
-U55_LIMIT = f"A computed index makes it a one-hot product, which must be small: at most {MOST_CHOICES:,} choices."
+U55_LIMIT = f"A computed index makes it a one-hot product, which must be small: at most {MOST_CHOICES:,} choices, or a grid of them."
 U85_LIMIT = (
     "It is a DMA of whole int8, int16 or int32 elements, by int32 indices within the axis. "
     "One transfer takes 65,535 lines of 65,535 indices, and more take several."
@@ -54,7 +54,9 @@ def too_large(x: api.Node, index: api.Node) -> str | None:
 
 
 def too_many_choices(x: api.Node, dim: int, index: api.Node) -> str | None:
-    fits = index.is_constant or not x.rank or x.shape[dim] <= MOST_CHOICES
+    fits = (
+        index.is_constant or not x.rank or x.shape[dim] <= MOST_CHOICES or (x.shape[dim] % 4 == 0 and not x.is_constant)
+    )
     return None if fits else f"its index is computed at run time, among {x.shape[dim]} choices; the U85 can look it up"
 
 

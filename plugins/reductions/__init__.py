@@ -5,6 +5,8 @@ from functools import partial
 
 from armpipe import api
 
+from .products import sum_of_products
+
 Axes = int | list[int] | None
 FP32 = api.DType.FP32
 
@@ -85,6 +87,11 @@ def lower_logsumexp(b: api.Builder, x: api.Node, dim: Axes, keepdim: bool) -> ap
     peak = peak if b.target.quantised else b.clamp(peak, *FP32.limits)
     total = b.reduce("SUM", b.precise(b.op("EXP", b.sub(x, peak))), dim, keepdim)
     return b.add(b.op("LOG", total), b.reshape(peak, total.shape))
+
+
+@api.hookimpl
+def armpipe_rewrites() -> list[api.Rewrite]:
+    return [api.Rewrite("tosa.REDUCE_SUM", sum_of_products, targets=(api.QUANTISED,), priority=400)]
 
 
 @api.hookimpl

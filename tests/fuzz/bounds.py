@@ -19,13 +19,11 @@ from .vocabulary import MASK
 _FLOAT_ERROR = 1e-5  # Of a tensor's largest value.
 _TINY = 1e-6  # Formulas such as exp(x) - 1 err by this much however small their result.
 _MARGIN = 3
-_ROUNDINGS, _DIVISIONS = ("floor", "ceil", "trunc", "fix", "frac"), ("remainder", "fmod", "floor_divide")
-_NEARLY_WHOLE = 2.0**-12  # A quantised rounding takes a value so near to a whole number for that number.
 _KNOT = 128  # Codes between the knots of an int16 table.
 _IN_AN_OCTAVE = 8  # Knots of a normalised one.
 
 
-def float_bounds(script, exact, is_quantised, trials):
+def float_bounds(script, exact, trials):
     """For each element of each output, what float32 in another order of operations may change."""
     random = torch.Generator().manual_seed(0)
 
@@ -35,12 +33,7 @@ def float_bounds(script, exact, is_quantised, trials):
 
     def disturbed(op, *args, **kwargs):
         """In float64, so that PyTorch's own rounding is among the deviations."""
-        args, name = _on_floats(args, torch.Tensor.double), op.__name__.partition(".")[0]
-        if name in _ROUNDINGS and is_quantised and args[0].is_floating_point():
-            args = args[0] + _NEARLY_WHOLE * torch.randn(args[0].shape, generator=random).sign(), *args[1:]
-        if name in _DIVISIONS and isinstance(args[1], float):
-            args = args[0], args[1] * (1 + _FLOAT_ERROR * float(torch.randn((), generator=random))), *args[2:]
-        return _on_floats(in_eager(op, *args, **kwargs), disturb)
+        return _on_floats(in_eager(op, *_on_floats(args, torch.Tensor.double), **kwargs), disturb)
 
     def coarse(op, *args, **kwargs):
         """Values that are nearly equal become equal."""

@@ -116,7 +116,7 @@ def check(script, target, validate=True, as_c=False, **options):
     report = build.report
     if "Vela refuses it" in str(report["cpu_layers"]):
         raise Fault("Vela", report["cpu_layers"])
-    in_float = cache(partial(float_bounds, script, exact, report["quantised"]))
+    in_float = cache(partial(float_bounds, script, exact))
     for stage, graph in stages.graphs.items():
         if stage == "calibrated" and any(node.op == "prim.BELOW_PEAK" for node in stages.graphs["optimised"].nodes()):
             continue  # A softmax now drops what would round to zero, so only the integer bound holds.

@@ -11,6 +11,7 @@ from ...tosa.builder import Builder
 from ...tosa.operators import MAX_RANK, OPERATORS, Kind
 from ..lower.editor import Editor
 from ..optimise import movement, rows
+from ..optimise.dead_channels import without_dead_channels
 from .booleans import booleans_as_bytes
 
 
@@ -39,6 +40,8 @@ _RULES = [Rewrite(_REDUCTIONS, one_axis_at_a_time), Rewrite("tosa.RESCALE", merg
 
 def finish(graph: Graph, editor: Editor) -> Graph:
     """Apply what the target demands. Raises `Rejected` for the layers that it still cannot take."""
+    if editor.target.quantised and not editor.target.shares_weights:  # Methods may leave different channels unread.
+        graph = without_dead_channels(graph, editor)
     if not editor.target.capabilities.has_bool:
         graph = booleans_as_bytes(graph, editor)
     graph = check(with_final_rewrites(graph, editor), editor)

@@ -17,6 +17,8 @@ from ...tosa.operators import OPERATORS, Kind, kind_of
 ADD, MUL, CLAMP, RESHAPE = "tosa.ADD", "tosa.MUL", "tosa.CLAMP", "tosa.RESHAPE"
 CONVOLUTIONS = [op for op, operator in OPERATORS.items() if operator.kind is Kind.CONVOLUTION]
 
+_RISING = (CLAMP, "tosa.SIGMOID", "tosa.TANH", "tosa.EXP", "tosa.LOG")
+_WORTH_REORDERING = 8  # Elements for each extreme.
 _LARGEST_REGROUPED = 1e6  # Beyond this a constant is a mask, and regrouping would swallow the data.
 
 
@@ -194,6 +196,36 @@ def offset_into_bias(b: Builder, node: Node) -> Node | None:
     return None
 
 
+def extreme_first(b: Builder, node: Node) -> Node | None:
+    """max(f(x)) -> f(max(x)) for a rising f, and max(x + y) -> max(x) + y for a y that is the same along the axes"""
+    (inner,), axes = node.inputs, node.attrs["axes"]
+    if not node.dtype.is_float or not b.used_once(inner) or inner.size < _WORTH_REORDERING * node.size:
+        return None
+    if inner.op == RESHAPE and [*_longer(inner).values()] == [*_longer(x := inner.inputs[0]).values()]:
+        places = dict(zip(_longer(inner), _longer(x), strict=True))
+        moved = extreme_first(b, b.like(node, x, axes=tuple(places[axis] for axis in axes)))
+        return moved and b.reshape(moved, node.shape)
+    if inner.op == CLAMP and kind_of(inner.inputs[0]) is Kind.CONVOLUTION:
+        return None  # There it costs nothing, and saves codes.
+    if inner.op in _RISING or (inner.op == "prim.LOOKUP" and _is_root(inner)):
+        return b.like(inner, b.like(node, inner.inputs[0]))
+    if inner.op == ADD:
+        for x, y in (inner.inputs, inner.inputs[::-1]):
+            if x.shape == inner.shape and not y.is_constant and all(y.shape[axis] == 1 for axis in axes):
+                return b.like(inner, b.like(node, x), y)
+    return None
+
+
+def _longer(node: Node) -> dict[int, int]:
+    return {axis: size for axis, size in enumerate(node.shape) if size > 1}
+
+
+def _is_root(lookup: Node) -> bool:
+    points = np.concatenate([[-1.0, 0.0], np.geomspace(1e-6, 1e6, 97)])
+    with np.errstate(all="ignore"):
+        return bool(np.allclose(lookup.attrs["function"](points), np.sqrt(points.clip(0)), atol=0))
+
+
 def affine_as_depthwise(b: Builder, node: Node) -> Node | None:
     """x * c + d -> a 1x1 depthwise convolution, which takes one pass and rounds once"""
     scaled, offsets = node.inputs[0], per_channel(node, ADD)
@@ -222,6 +254,7 @@ RULES = [
     Rewrite(CONVOLUTIONS, only_padding),
     Rewrite(CONVOLUTIONS, fold_into_consumer),
     Rewrite(ADD, offset_into_bias),
+    Rewrite(("tosa.REDUCE_MAX", "tosa.REDUCE_MIN"), extreme_first, targets=(QUANTISED,)),
 ]
 # For what is left when nothing more folds.
 LATE_RULES = [Rewrite(ADD, affine_as_depthwise, targets=(QUANTISED,))]

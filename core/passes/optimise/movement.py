@@ -132,7 +132,24 @@ def merge_slices(b: Builder, node: Node) -> Node | None:
             if 0 <= start[axis] <= part.shape[axis] - node.shape[axis]:
                 return b.crop(part, start, node.shape)
             start[axis] -= part.shape[axis]
+        if all(user.op == SLICE for user in b.users(x)) and sum(user.size for user in b.users(x)) <= x.size:
+            return _of_parts(b, node)
     return None
+
+
+def _of_parts(b: Builder, node: Node) -> Node | None:
+    """slice(concat(x, y, z)) -> concat(x, y), as when one slice of a tensor is written after another"""
+    (x,), parts, offset = node.inputs, [], 0
+    axis, start = x.attrs["axis"], node.attrs["start"]
+    for part in x.inputs:
+        first, last = max(start[axis] - offset, 0), min(start[axis] + node.shape[axis] - offset, part.shape[axis])
+        if first < last:
+            size = (*node.shape[:axis], last - first, *node.shape[axis + 1 :])
+            parts.append(b.crop(part, (*start[:axis], first, *start[axis + 1 :]), size))
+            if not part.is_constant and size != part.shape:
+                return None
+        offset += part.shape[axis]
+    return b.concat(parts, axis)
 
 
 def merge_concats(b: Builder, node: Node) -> Node | None:
@@ -237,7 +254,7 @@ def broadcast_for_tile(b: Builder, node: Node) -> Node | None:
     return None
 
 
-def _is_2_of_4(weight: Node) -> bool:
+def is_2_of_4(weight: Node) -> bool:
     return weight.shape[-1] % 4 == 0 and bool(np.count_nonzero(weight.value.reshape(-1, 4), 1).max() <= 2)
 
 
@@ -253,7 +270,7 @@ def absorb_input_order(b: Builder, node: Node) -> Node | None:
     if order == perms or not (b.used_once(x) and b.used_once(moved)):
         return None
     columns = b.transpose(b.reshape(weight, (-1, *moved.shape[rows:])), (0, *(1 + np.argsort(perms[rows:]))))
-    if b.target.capabilities.skips_zeros and _is_2_of_4(weight) and not _is_2_of_4(b.reshape(columns, weight.shape)):
+    if b.target.capabilities.skips_zeros and is_2_of_4(weight) and not is_2_of_4(b.reshape(columns, weight.shape)):
         return None
     return b.like(node, b.reshape(b.transpose(moved.inputs[0], order), x.shape), b.reshape(columns, weight.shape), bias)
 

@@ -15,9 +15,11 @@ DEEPEST_SELECTOR = 1 << 14
 # A one-hot product reads every row for every index. Past these sizes it needs more SRAM than most boards can spare.
 MOST_CHOICES = 1024
 LARGEST_ONE_HOT = 1 << 18
+GRID_WIDTHS = (4, 8, 16, 32, 64, 128, 256)  # These NPUs divide only by shifting.
 SMALL = (
     f"A computed index may choose among {MOST_CHOICES:,} rows, if rows times indices, or for a computed table rows "
-    f"times the result's elements, come to at most {LARGEST_ONE_HOT:,}."
+    f"times the result's elements, come to at most {LARGEST_ONE_HOT:,}. A computed table may have more rows, if they are "
+    "a multiple of 4."
 )
 
 
@@ -75,8 +77,29 @@ def is_one_table(values: api.Node) -> bool:
 
 def decline_large_lookup(b: api.Builder, node: api.Node) -> None:
     """Before calibration, which would have to be done again."""
-    if not node.inputs[1].is_constant and not is_small(node):
+    if not node.inputs[1].is_constant and not is_small(node) and not grid_width(node):
         raise api.Declined(cannot_look_up(node))
+
+
+def grid_width(gather: api.Node) -> int | None:
+    """For a computed table of too many rows: a width that makes it a grid, if the lookup of a grid's row is small."""
+    values, _ = gather.inputs
+    count = values.shape[1]
+    widths = [width for width in GRID_WIDTHS if count % width == 0 and count // width <= MOST_CHOICES]
+    fits = widths and count > MOST_CHOICES and not values.is_constant and count * gather.size <= LARGEST_ONE_HOT
+    return min(widths, key=lambda width: width + count // width) if fits else None
+
+
+def gather_by_rows_and_columns(b: api.Builder, node: api.Node) -> api.Node | None:
+    """gather(x, index) -> gather(gather(x as a grid, index >> k), the rest), as for a peak's place in a heat map"""
+    values, indices = node.inputs
+    if indices.is_constant or not (width := grid_width(node)):
+        return None
+    batches, count, channels = values.shape
+    rows = b.elementwise("ARITHMETIC_RIGHT_SHIFT", indices, width.bit_length() - 1, round=False)
+    lines = b.gather(b.reshape(values, (batches, count // width, width * channels)), rows)
+    columns = b.reshape(b.sub(indices, b.mul(rows, width)), (-1, 1))
+    return b.reshape(b.gather(b.reshape(lines, (-1, width, channels)), columns), node.shape)
 
 
 def gather_as_product(b: api.Builder, node: api.Node) -> api.Node | None:
@@ -139,6 +162,7 @@ def cannot_look_up(node: api.Node) -> str:
 
 REWRITES = [
     api.Rewrite("tosa.GATHER", decline_large_lookup, targets=SMALL_NPUS),
+    api.Rewrite("tosa.GATHER", gather_by_rows_and_columns, targets=SMALL_NPUS, final=True),
     api.Rewrite("tosa.GATHER", gather_as_product, targets=SMALL_NPUS, final=True),
     api.Rewrite("tosa.GATHER", gather_as_copies, targets=SMALL_NPUS, final=True),
     api.Rewrite("tosa.SCATTER", scatter_as_gather, targets=SMALL_NPUS, final=True),

@@ -6,7 +6,7 @@ import numpy as np
 
 from armpipe import api
 
-from ..hardware import BRICK, TALLEST_POOL
+from ..hardware import BRICK, SMALL_NPUS, TALLEST_POOL
 
 FEW_CELLS = 100
 MOST_HALVINGS = 4  # More save few cycles, and are most of the operations of attention in blocks.
@@ -51,6 +51,18 @@ def maximum_by_halves(b: api.Builder, node: api.Node) -> api.Node | None:
     return b.like(node, b.rescale(b.maximum(*halves), x.dtype))
 
 
+def minimum_of_a_layer(b: api.Builder, node: api.Node) -> api.Node | None:
+    """min(conv(x)) -> -max(-conv(x)), where the weights take the sign. These NPUs have no minimum of their own."""
+    (x,) = node.inputs
+    layer = x.inputs[0] if x.op == "tosa.RESHAPE" else x
+    if layer.op != "tosa.CONV2D" or not layer.dtype.is_float or not (b.used_once(x) and b.used_once(layer)):
+        return None
+    if "steps" in layer.inputs[1].attrs:
+        return None  # The code -128 has no negative.
+    negated = b.like(layer, layer.inputs[0], *(b.mul(each, -1.0) for each in layer.inputs[1:]))
+    return b.mul(b.reduce("MAX", b.reshape(negated, x.shape), node.attrs["axes"]), -1.0)
+
+
 def _halvings(x: api.Node) -> int:
     if x.op != "tosa.RESCALE" or x.inputs[0].op != "tosa.MAXIMUM":
         return 0
@@ -71,6 +83,7 @@ def padded_average_as_convolution(b: api.Builder, node: api.Node) -> api.Node | 
 
 REWRITES = [
     api.Rewrite("tosa.REDUCE_SUM", sum_as_pool, targets=(api.ETHOS_U,)),
+    api.Rewrite("tosa.REDUCE_MIN", minimum_of_a_layer, targets=SMALL_NPUS),
     api.Rewrite("tosa.REDUCE_MAX", maximum_by_halves, targets=(api.ETHOS_U,), final=True),
     api.Rewrite("tosa.AVG_POOL2D", padded_average_as_convolution, targets=(api.ETHOS_U,)),
 ]

@@ -2,9 +2,15 @@
 
 from armpipe import api
 
-from . import convolutions, copies, transposes
+from . import convolutions, copies, residuals, transposes
 
 
 @api.hookimpl
 def armpipe_rewrites() -> list[api.Rewrite]:
-    return [*transposes.AS_CONVOLUTIONS, *convolutions.REWRITES, *copies.REWRITES, *transposes.REWRITES]
+    return [
+        *transposes.AS_CONVOLUTIONS,
+        *convolutions.REWRITES,
+        *copies.REWRITES,
+        *transposes.REWRITES,
+        *residuals.REWRITES,
+    ]
