@@ -150,7 +150,7 @@ def evaluated(
     from .runtime.comparison import model_beside  # It imports torch.
 
     report, fixed, execute = build._runnable(method, stream, reference)
-    compiled = partial(runner.calls, report, fixed, execute=execute)
+    compiled = partial(runner.windows, report, fixed, execute=execute)
     beside = None if model is None else model_beside(model, report, build.files)
     names, parts = [port["model_name"] for port in model_outputs(report)], report["output_parts"]
     result = evaluate(data, compiled, beside, names, list(map(OutputPart.from_json, parts)), metric)
@@ -181,10 +181,12 @@ def dataset_for(
     first = Port.from_json(method["outputs"][0])
     return samples.open_data(
         source,
-        calling.signature(method),
+        calling.model_signature(method),
         labels=labels,
         finite=calling.quantised_inputs(method),
-        preprocessing=_preprocessing(method, preprocessing),
+        preprocessing=replace(
+            _preprocessing(method, preprocessing), has_state=bool(method["state"]) and "hop" not in method
+        ),
         class_count=None if "part_along" in method["outputs"][0] else class_count(first.model_shape, first.model_dtype),
     )
 

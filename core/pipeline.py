@@ -7,11 +7,12 @@ A `Module` is imported once, and only the trial that ships is verified.
 """
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 
 from .artifact.assemble import Assembly, Names, Part, assemble
+from .artifact.hops import StreamNames, with_hop
 from .artifact.job import PartitionJob, compile_with
 from .artifact.linking import linked
 from .artifact.resident import with_resident_weights
@@ -75,7 +76,10 @@ def evaluate(module: Module, plan: Plan, fidelity: Fidelity) -> Trial:
     def line(name: str) -> Assembly:
         method, whole = methods[name], methods[name].graph
         steps = partition(whole, plan.placement(name).nodes | method.cpu_nodes())
-        names, parts = Names(method.program, whole), quantised(module, method, steps)
+        parts: Iterable[Part | Node] = quantised(module, method, steps)
+        names = Names(method.program, whole)
+        if options and (hop := options.hop_along()):
+            names, parts = with_hop(method.program, whole, list(parts), *hop, method.editor)
         if options:
             parts = (x if isinstance(x, Node) else compiled(module, method, x, options, names) for x in parts)
         return assembled(module, plan, name, method, names, list(parts), is_draft=not options)
@@ -136,8 +140,11 @@ def assembled(
 ) -> Assembly:
     request = module.request
     is_named = request.host and (plan.recipe.options.cpu or plan.recipe.options.board or request.backend.routine)
-    given = {**plan.placement(name).ports, **({"cpu": request.host.name} if request.host and is_named else {})}
-    assembly = assemble(method.program, method.graph, names, parts, request.target, request.backend.suffixes, given)
+    program, graph, given = method.program, method.graph, plan.placement(name).ports
+    if isinstance(names, StreamNames):
+        program, graph, given = names.program, names.graph, {"hop": names.hop}
+    given = {**given, **({"cpu": request.host.name} if request.host and is_named else {})}
+    assembly = assemble(program, graph, names, parts, request.target, request.backend.suffixes, given)
     return assembly if is_draft else with_costs(assembly, request)
 
 

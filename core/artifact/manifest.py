@@ -25,6 +25,16 @@ class PartitionEntry(TypedDict):
     flash_bytes: NotRequired[int]
 
 
+class Hop(TypedDict):
+    """Each call takes `step` new steps along an axis of the first input, and answers for the latest `window`."""
+
+    axis: int
+    step: int
+    window: int
+    share: float  # Of the window's multiplications, that a call makes.
+    padded: NotRequired[str]  # The first layer that pads along that axis.
+
+
 class Manifest(TypedDict):
     target: str
     quantised: bool
@@ -37,6 +47,7 @@ class Manifest(TypedDict):
     values: dict[str, PortEntry]
     state_span: NotRequired[list[int]]  # Where the state of several methods starts and stops in their arena.
     guard: NotRequired[list[dict[str, Any]]]  # Each as a `Term`.
+    hop: NotRequired[Hop]
     cpu: NotRequired[str]  # Where it is not the default.
     cpu_partitions: NotRequired[list[PartitionEntry]]
 

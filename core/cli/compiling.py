@@ -95,6 +95,9 @@ def compile_command(
     vela_config: Annotated[Path | None, _board("A vendor's Vela .ini file.")] = None,
     system_config: Annotated[str | None, _board("A system's name in that file.")] = None,
     memory_mode: Annotated[str | None, _board("A memory mode's name in that file.")] = None,
+    hop: Annotated[
+        str | None, _speed("Take N new steps of a window in each call, and keep the rest as state.", metavar="AXIS:N")
+    ] = None,
     io_layout: Annotated[str | None, _edges("The order of axes of 4-D ports.", metavar="model|nhwc")] = None,
     io_scales: Annotated[str | None, _edges("One scale a port, or one a channel.", metavar="tensor|channel")] = None,
     split_outputs: Annotated[bool, _edges("A port for each unlike part of an output.", "--split-outputs")] = False,

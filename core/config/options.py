@@ -81,6 +81,7 @@ class Options:
     header: bool | None = None
     classes: str | os.PathLike[str] | Sequence[str | int] | None = None
 
+    hop: str | None = None  # "AXIS:N": each call takes N new steps of the first input's window.
     io_layout: str = "model"
     io_scales: str = "tensor"  # With "channel", a port whose channels are unlike in size has a scale for each.
     split_outputs: bool = False  # An output of unlike parts has a port for each.
@@ -139,9 +140,18 @@ class Options:
         options.budgets()
         parse_size("sram_weights", options.sram_weights)
         options.lengths()
+        options.hop_along()
         options.output_kinds()
         options.milliseconds()
         return options
+
+    def hop_along(self) -> tuple[int, int] | None:
+        """The axis and the number of steps."""
+        if self.hop is None:
+            return None
+        if not (parts := re.fullmatch(r"(-?\d) *: *([1-9]\d{0,8})", str(self.hop).strip())):
+            raise ArmpipeError(f"hop must be an axis and a number of steps, as in 1:8, not {self.hop!r}")
+        return int(parts[1]), int(parts[2])
 
     def lengths(self) -> list[tuple[int, ...]]:
         """Each of the `sizes`, as one length for all dynamic axes or one for each."""

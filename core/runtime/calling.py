@@ -18,6 +18,15 @@ def signature(report: Mapping[str, Any]) -> samples.Signature:
     return {name: (port.model_shape, port.model_dtype) for name, port in ports.items()}
 
 
+def model_signature(report: Mapping[str, Any]) -> samples.Signature:
+    """The same, but that with a hop the first input is a whole window."""
+    inputs = signature(report)
+    if hop := report.get("hop"):
+        name, (shape, dtype) = next(iter(inputs.items()))
+        inputs[name] = (*shape[: hop["axis"]], hop["window"], *shape[hop["axis"] + 1 :]), dtype
+    return inputs
+
+
 def quantised_inputs(report: Mapping[str, Any]) -> list[str]:
     return [entry["model_name"] for entry in report["inputs"] if entry.get("scale")]
 

@@ -43,7 +43,7 @@ def _input_shapes(exported: Loaded) -> list[list[int]]:
 def model_beside(model: Any, report: Report, files: Mapping[str, bytes]) -> FloatModel:
     """A module is exported for the build's inputs, in their order."""
     registry.installed().register_custom_operators()
-    options, signature = recipe.stored_options(files.get(recipe.FILE, b"")), calling.signature(report)
+    options, signature = recipe.stored_options(files.get(recipe.FILE, b"")), calling.model_signature(report)
     examples = [torch.zeros(shape, dtype=getattr(torch, str(dtype))) for shape, dtype in signature.values()]
     if options.image_mean or options.image_std:
         examples[0] = examples[0].float()

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from ..artifact.hops import require_window
 from ..artifact.schema import AsMethod
 from ..config.options import require_known
 from ..config.progress import Progress
@@ -104,6 +105,8 @@ def import_module(
     wanted = among(list(dict.fromkeys(families.values())), request.recipe.options.method or ())
     methods = import_methods(sized, request.recipe.options)
     programs = {name: method.program for name, method in methods.items() if families[name] in wanted}
+    if hop := request.recipe.options.hop_along():
+        require_window(list(programs.values()), *hop)
     if len(methods) == 1 and not callable(source):
         ((name, method),) = methods.items()
         source = _samples_of(name, method, source)

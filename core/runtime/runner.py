@@ -89,6 +89,24 @@ def together(
     return list(map(left, rows))
 
 
+def singly(execute: Executor) -> Executor:
+    """For one sample, from what takes them stacked."""
+    return lambda index, inputs: [x[0, ...] for x in execute(index, [x[None] for x in inputs])]
+
+
+def windows(
+    manifest: Manifest, fixed: Mapping[str, Array], samples: Iterable[Sequence[Array]], execute: Executor
+) -> Iterator[list[Array]]:
+    """As `calls`, for samples as the model takes them. With a hop, each window goes in a few steps at a time."""
+    if not (hop := manifest.get("hop")):
+        yield from calls(manifest, fixed, samples, execute)
+        return
+    steps = np.arange(-(-hop["window"] % hop["step"]), hop["window"]).clip(0).reshape(-1, hop["step"])
+    for window, *others in samples:
+        *_, last = calls(manifest, fixed, ([window.take(each, hop["axis"]), *others] for each in steps), execute)
+        yield last
+
+
 def _joined(manifest: Manifest, outputs: Sequence[Array]) -> list[Array]:
     groups = [
         list(group)

@@ -161,6 +161,8 @@ def _call(calls: Calls, assembly: Assembly, indices: Sequence[int], state: State
         return [*(column[index, ...] for column in calls.data.samples), *before]
 
     buffers, count = calls.program.state, len(calls.program.output_names)
+    if "hop" in assembly.manifest:
+        return list(runner.windows(assembly.manifest, assembly.constants, map(sample, indices), runner.singly(execute)))
     manifest, rows = with_state_as_ports(assembly.manifest), []
     for start in range(0, len(indices), calls.affordable):
         some = list(map(sample, indices[start : start + calls.affordable]))

@@ -54,6 +54,7 @@ def moved_nodes(module: Module, trial: Trial) -> Move | None:
     found = {
         name: frozenset(_cheaper_nodes(assembly, partial(_price, module, trial.methods[name])))
         for name, assembly in trial.assemblies.items()
+        if "hop" not in assembly.manifest  # Its layers would be priced for the whole window.
     }
     return Move(placements={name: {"nodes": own} for name, own in found.items()}) if any(found.values()) else None
 

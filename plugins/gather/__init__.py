@@ -8,7 +8,10 @@ from armpipe import api
 
 LIMIT = "At most 6 axes, and values and index each under 2 GiB."
 MOST_CHOICES = 1024
-U55_LIMIT = f"A computed index makes it a one-hot product, which must be small: at most {MOST_CHOICES:,} choices, or a grid of them."
+U55_LIMIT = (
+    f"A computed index makes it a one-hot product, which must be small: at most {MOST_CHOICES:,} choices, "
+    "or a grid of them."
+)
 U85_LIMIT = (
     "It is a DMA of whole int8, int16 or int32 elements, by int32 indices within the axis. "
     "One transfer takes 65,535 lines of 65,535 indices, and more take several."

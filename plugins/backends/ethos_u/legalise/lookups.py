@@ -18,8 +18,8 @@ LARGEST_ONE_HOT = 1 << 18
 GRID_WIDTHS = (4, 8, 16, 32, 64, 128, 256)  # These NPUs divide only by shifting.
 SMALL = (
     f"A computed index may choose among {MOST_CHOICES:,} rows, if rows times indices, or for a computed table rows "
-    f"times the result's elements, come to at most {LARGEST_ONE_HOT:,}. A computed table may have more rows, if they are "
-    "a multiple of 4."
+    f"times the result's elements, come to at most {LARGEST_ONE_HOT:,}. A computed table may have more rows, "
+    "if they are a multiple of 4."
 )
 
 

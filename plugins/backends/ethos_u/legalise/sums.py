@@ -6,7 +6,7 @@ import numpy as np
 
 from armpipe import api
 
-from ..hardware import BRICK, SMALL_NPUS, TALLEST_POOL
+from ..hardware import BRICK, TALLEST_POOL
 
 FEW_CELLS = 100
 MOST_HALVINGS = 4  # More save few cycles, and are most of the operations of attention in blocks.
@@ -40,7 +40,9 @@ def sum_as_pool(b: api.Builder, node: api.Node) -> api.Node | None:
 def maximum_by_halves(b: api.Builder, node: api.Node) -> api.Node | None:
     """max(x, last axis) -> max(maximum(front of x, back of x)). The NPUs reduce channels one at a time."""
     (x,) = node.inputs
-    channels = x.shape[-1]
+    (axis, *others), channels = node.attrs["axes"], x.shape[-1]
+    if not others and axis < x.rank - 1 and math.prod(x.shape[axis + 1 :]) == 1 and x.size > BRICK * x.shape[axis]:
+        return b.reshape(b.reduce("MAX", b.reshape(x, x.shape[: axis + 1]), axis), node.shape)
     if node.attrs["axes"] != (x.rank - 1,) or not 4 < channels < x.size // 16 or x.dtype.bits not in (8, 16):
         return None
     if channels < 2 * BRICK or (channels < 16 * BRICK and _halvings(x) >= MOST_HALVINGS):
@@ -52,7 +54,7 @@ def maximum_by_halves(b: api.Builder, node: api.Node) -> api.Node | None:
 
 
 def minimum_of_a_layer(b: api.Builder, node: api.Node) -> api.Node | None:
-    """min(conv(x)) -> -max(-conv(x)), where the weights take the sign. These NPUs have no minimum of their own."""
+    """min(conv(x)) -> -max(-conv(x)), where the weights take the sign. A maximum has faster forms."""
     (x,) = node.inputs
     layer = x.inputs[0] if x.op == "tosa.RESHAPE" else x
     if layer.op != "tosa.CONV2D" or not layer.dtype.is_float or not (b.used_once(x) and b.used_once(layer)):
@@ -83,7 +85,7 @@ def padded_average_as_convolution(b: api.Builder, node: api.Node) -> api.Node | 
 
 REWRITES = [
     api.Rewrite("tosa.REDUCE_SUM", sum_as_pool, targets=(api.ETHOS_U,)),
-    api.Rewrite("tosa.REDUCE_MIN", minimum_of_a_layer, targets=SMALL_NPUS),
+    api.Rewrite("tosa.REDUCE_MIN", minimum_of_a_layer, targets=(api.ETHOS_U,)),
     api.Rewrite("tosa.REDUCE_MAX", maximum_by_halves, targets=(api.ETHOS_U,), final=True),
     api.Rewrite("tosa.AVG_POOL2D", padded_average_as_convolution, targets=(api.ETHOS_U,)),
 ]
