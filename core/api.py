@@ -5,6 +5,7 @@ from typing import Any
 
 from .config import limits
 from .config.boards import BoardSpec
+from .config.processes import Process, WorkerEnded, Workers
 from .config.targets import ETHOS_U, FLOAT, QUANTISED, TOSA_0_80, TOSA_1_0, U55, U65, U85, VGF, Capabilities, Target
 from .errors import ArmpipeError, Declined, Rejected
 from .extension.records.backends import (
@@ -51,7 +52,6 @@ from .ir.dtypes import Array, DType
 from .ir.graph import DEQUANTISE, QUANTISE, Graph, Node, Origin, graph_input
 from .ir.guards import Term, input_ranges
 from .ir.ports import Port
-from .processes import Process, WorkerEnded, Workers
 from .tosa.builder import Builder, Operand, pairs
 from .tosa.reference import run_samples as run_tosa
 from .tosa.writer import write as write_tosa

@@ -10,9 +10,9 @@ from pathlib import Path
 
 import numpy as np
 
+from ..config.processes import WorkerEnded, Workers
 from ..errors import ArmpipeError, Undefined
 from ..ir.dtypes import Array
-from ..processes import WorkerEnded, Workers
 
 _WORKERS = Workers(Path(__file__).with_name("reference_worker.py"))
 _SECONDS = 3600  # For one sample.

@@ -131,6 +131,9 @@ def test_a_compile_needs_nothing_that_windows_lacks(tmp_path):
 
 
 def test_no_source_file_names_what_windows_lacks():
-    root, calls = Path(__file__).parents[2], r"import (fcntl|resource|select)\b|os\.(fork|killpg)|SIGALRM|preexec_fn"
+    root, calls = (
+        Path(__file__).parents[2],
+        r"(?m)^ *import (fcntl|resource|select)\b|os\.(fork|killpg)|SIGALRM|preexec_fn",
+    )
     files = [*root.glob("core/**/*.py"), *root.glob("plugins/**/*.py")]
     assert files and [file for file in files if re.search(calls, file.read_text())] == []

@@ -189,7 +189,7 @@ def test_a_recipe_may_have_a_byte_order_mark_and_crlf(tmp_path, layer):
 CRASH = """
 import os, sys
 if sys.orig_argv[-1].endswith("vela/worker.py"):
-    sys.stdin.readline()
+    sys.stdin.buffer.read(1)
     os.kill(os.getpid(), 9)
 """
 

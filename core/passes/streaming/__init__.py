@@ -1,4 +1,4 @@
-"""Running a model of a window as a stream: each call takes the newest steps, and keeps each layer's history as state."""
+"""A model of a window as a stream: each call takes the newest steps, and keeps each layer's history as state."""
 
 from .rebuilding import Stream, as_stream
 

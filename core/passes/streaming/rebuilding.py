@@ -71,12 +71,27 @@ class _Rebuilder:
                 pieces += [(range(length - self.hop, length), frames)] * (node is self.source)
                 pieces += [(self.demand.histories[node], states[node])] if node in states else []
                 self.pieces[node] = sorted(pieces, key=lambda piece: piece[0].start)
-        later = []
+        outputs, later = list(map(self._whole, graph.outputs)), []
         for node, history in self.demand.histories.items():
             shift = int(self.timings[node].shift * self.hop)
-            later.append(self._columns(node, range(history.start + shift, history.stop + shift)))
+            later.append(self._kept(node, range(history.start + shift, history.stop + shift)))
         inputs = [frames if node is self.source else self.new[node] for node in graph.inputs]
-        return Graph([*inputs, *states.values()], [*map(self._whole, graph.outputs), *later])
+        return Graph([*inputs, *states.values()], [*outputs, *later])
+
+    def _kept(self, node: Node, wanted: range) -> Node:
+        """From a reader's input, if one holds them. The layer before then has one reader, and writes that in place."""
+        b, axis = self.editor.builder(node.origin), self.timings[node].axis
+        is_one_piece = any(own == wanted for own, _ in self.pieces[node])
+        for (other, own), joined in self.known.items():
+            if (
+                other is node
+                and joined.op == "tosa.CONCAT"
+                and wanted[0] in own
+                and wanted[-1] in own
+                and not is_one_piece
+            ):
+                return b.slice(b.op("IDENTITY", joined), axis, wanted.start - own.start, wanted.stop - own.start)
+        return self._columns(node, wanted)
 
     def _shape(self, node: Node, columns: int) -> tuple[int, ...]:
         axis = self.timings[node].axis

@@ -14,7 +14,7 @@ import numpy as np
 
 from .archive import ARENA
 from .board import Board
-from .executor.contents import read
+from .executor.contents import opened, read
 from .executor.memory import RESIDENT, WEIGHTS
 from .link.accesses import Access, accesses
 from .link.editing import EditedStream
@@ -114,7 +114,7 @@ class _Edit:
                     for reader in readers:
                         reader.move(RESIDENT, distance + access.start - registers.address("DMA0_DST"))
                     access.operation.changes |= shortened(registers)
-        with np.load(io.BytesIO(self.stream.archive)) as file:
+        with opened(self.stream.archive) as file:
             arrays = {key: file[key] for key in _KEPT}
         contents = {
             "cmd_data": self._commands.payload(),

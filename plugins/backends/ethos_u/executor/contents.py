@@ -2,6 +2,9 @@
 
 import io
 import math
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,6 +13,8 @@ from .errors import StreamError
 
 _REGIONS = range(8)
 _SIZES = range(1 << 31)  # Vela's are 32-bit signed integers.
+
+_ONE_AT_A_TIME = threading.RLock()
 
 
 class Span(NamedTuple):
@@ -33,10 +38,17 @@ class Contents(NamedTuple):
     resident: bytes  # The weights that the stream reads from SRAM, if it was edited to.
 
 
+@contextmanager
+def opened(archive: bytes) -> Iterator[Any]:
+    """NumPy parses each header with Python's `ast`, which in 3.11 fails if two threads use it at once."""
+    with _ONE_AT_A_TIME, np.load(io.BytesIO(archive)) as file:
+        yield file
+
+
 def read(archive: bytes) -> Contents:
     """Raises `StreamError` for any damage but that to the commands and the weights."""
     try:
-        with np.load(io.BytesIO(archive)) as file:
+        with opened(archive) as file:
             scratch, fast = _area(file, "scratch"), _area(file, "scratch_fast")
             state_offset = int(file.get("state_offset", scratch.size))
             if not 0 <= state_offset <= scratch.size:

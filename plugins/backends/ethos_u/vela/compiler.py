@@ -1,7 +1,6 @@
 """Vela, which turns TOSA into a command stream and estimates what that costs."""
 
 import csv
-import io
 import json
 import tempfile
 from collections.abc import Sequence
@@ -10,9 +9,8 @@ from importlib.metadata import version
 from pathlib import Path
 from xml.etree import ElementTree
 
-import numpy as np
-
 from ..board import Board
+from ..executor.contents import opened
 from . import cache
 from .process import CacheOverflow, call
 
@@ -58,7 +56,7 @@ def compile_tosa(tosa: bytes, board: Board, flags: Sequence[str] = (), *, cached
     estimate = json.loads(head)
     if "overflow" in estimate:
         raise CacheOverflow(estimate["overflow"])
-    with np.load(io.BytesIO(archive)) as raw:
+    with opened(archive) as raw:
         if board.cache_bytes and int(raw["scratch_fast_size"]) > board.cache_bytes:
             raise CacheOverflow(f"the schedule needs {raw['scratch_fast_size']} bytes of SRAM")
         arenas = {int(raw[f"{name}_region"]): int(raw[f"{name}_size"]) for name in ("scratch_fast", "scratch")}
