@@ -35,6 +35,7 @@ def compile(
     Raises `ArmpipeError` with the cause and a remedy.
     """
     request = Request.of(target, recipe, options, Path(model).stem if isinstance(model, str | os.PathLike) else "model")
+    request.start()
     from .delivery import deliver  # It imports torch, which takes seconds.
 
     return deliver(model, example_inputs, calibration, labels, request, Progress())

@@ -130,6 +130,7 @@ def compile_command(
     }
     request = Request.of(target, recipe, given, model.stem)
     folder.check_replaceable(output)
+    request.start()
     with progress(quiet) as shown, redirect_stdout(sys.stderr if as_json else sys.stdout):
         from ..delivery import deliver
 

@@ -106,7 +106,8 @@ class Dataset:
 
     def _survey(self, given: Any, class_count: int | None) -> None:
         """Find the labels, and what else is known without decoding anything."""
-        batch, own, stated = 1, list[Any](), self.preprocessing.classes
+        batch, stated = 1, self.preprocessing.classes
+        own: list[Any] = []
         subfolders: list[str] = []
         if sources.is_path(self.source):
             batch, subfolders, own = self._survey_files(Path(self.source), given)

@@ -44,6 +44,12 @@ def packet(op: str) -> str:
     return ".".join(op.split(".")[:2])
 
 
+@cache
+def _is_ours(distribution: Distribution) -> bool:
+    """Each look at its name parses its metadata again."""
+    return distribution.name == "armpipe"
+
+
 class Registry:
     """The records of a set of plugins. One that fails to load, or is in conflict, is left out and noted in `broken`."""
 
@@ -101,7 +107,7 @@ class Registry:
         return self._beneath[name]
 
     def is_built_in(self, name: str) -> bool:
-        return name in self.distributions and self.distributions[name].name == "armpipe"
+        return name in self.distributions and _is_ours(self.distributions[name])
 
     def target(self, name: str, quantize: bool = False) -> Target:
         """The target of that name, as a user may type it."""

@@ -42,6 +42,10 @@ class Request:
         named, system = self.recipe.options.board_spec, dict(self.board.settings)
         return {"board": named.name, "system": system} if named else {"board": system}
 
+    def start(self) -> None:
+        if self.backend.start:
+            self.backend.start()
+
     @classmethod
     def of(cls, target_name: str | None, recipe_source: Any, given: Mapping[str, Any], model_name: str) -> "Request":
         recipe = Recipe.read(recipe_source, given)

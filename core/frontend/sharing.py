@@ -45,7 +45,7 @@ def _tensors(exported: ExportedProgram) -> dict[str, Tensor]:
     """Those that it uses. Tied weights have several names, of which export uses one."""
     stored = {**exported.state_dict, **exported.constants}
     pairs = zip(exported.graph_signature.input_specs, exported.graph.find_nodes(op="placeholder"), strict=True)
-    used = {spec.target or "": stored.get(spec.target or "") for spec, node in pairs if node.users}
+    used: dict[Any, Any] = {spec.target or "": stored.get(spec.target or "") for spec, node in pairs if node.users}
     used |= {
         spec.target: stored[spec.target] for spec in exported.graph_signature.output_specs if spec.kind in _WRITTEN
     }

@@ -17,7 +17,7 @@ def sum_of_products(b: api.Builder, node: api.Node) -> api.Node | None:
     x, y = sorted(product.inputs, key=lambda each: each.is_constant)
     if x is not y:
         return contracted(b, x, y, axes) if are_pairs(b, x, y, axes) else None
-    if x.op not in ("tosa.ADD", "tosa.SUB") or not b.used_once(x) or not are_pairs(b, *x.inputs, axes):
+    if x.op not in ("tosa.ADD", "tosa.SUB") or not b.used_once(x) or not are_pairs(b, x.inputs[0], x.inputs[1], axes):
         return None
     sign, (x, y) = 1.0 if x.op == "tosa.ADD" else -1.0, sorted(x.inputs, key=lambda each: each.is_constant)
     if y.is_constant:  # About their centre the squares are smallest, and least is lost where they cancel.

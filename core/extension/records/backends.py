@@ -151,6 +151,7 @@ class Backend:
     estimator: str = "the back end"  # Whose estimate the cycles are, for people to read.
     suffixes: Mapping[str, str] = field(default_factory=dict)  # For kinds of file whose suffix is not the kind.
     verified: bool = True  # Whether the files of a quantised build must give the bits of its TOSA 1.0.
+    start: Callable[[], None] | None = None  # Called before the model is loaded, to start what takes time to.
     repair: Callable[[Job, Compiled, Sequence[Array]], Repair] | None = None  # Given one sample that differs.
     board: Callable[[Target, Options], Board] | None = None  # Checks the options that describe one.
     step: Callable[[Partition], NpuStep] | None = None  # A partition as output formats see it.

@@ -1,6 +1,7 @@
 """Taking some of a tensor's channels, or reordering them, inside the layers that write and read it."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -50,7 +51,9 @@ def writing(b: Builder, node: Node, operands: Sequence[Node], channels: Array) -
     if node.op in (CONV, DEPTHWISE):
         x, weight, bias = operands
         return b.like(node, x, taken(b, weight, 0 if node.op == CONV else 2, channels), taken(b, bias, 0, channels))
-    attrs = {key: (*node.attrs[key][:-1], len(channels)) for key in ("shape", "size") if key in node.attrs}
+    attrs: dict[str, Any] = {
+        key: (*node.attrs[key][:-1], len(channels)) for key in ("shape", "size") if key in node.attrs
+    }
     if node.op == RESCALE and len(node.attrs["shift"]) > 1:
         attrs = {key: tuple(np.take(node.attrs[key], channels).tolist()) for key in ("multiplier", "shift")}
     own = [taken(b, x, -1, channels) if x.is_constant and x.shape[-1] > 1 else x for x in operands]

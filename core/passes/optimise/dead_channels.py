@@ -33,7 +33,8 @@ def without_dead_channels(graph: Graph, editor: Editor) -> Graph:
         inside = set(group)
         readers = [(node, user) for node in group for user in users[node] if node not in carried(user)]
         is_closed = all(
-            inside.issuperset(carried(node)) and inside.issuperset(filter(carried, users[node])) for node in group
+            inside.issuperset(carried(node)) and all(user in inside for user in users[node] if carried(user))
+            for node in group
         )
         if not is_closed or not inside.isdisjoint(outputs) or not all(_may_drop(user, editor) for _, user in readers):
             continue

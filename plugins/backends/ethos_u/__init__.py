@@ -12,6 +12,7 @@ from .link import link
 from .link.uncached import uncached
 from .simulator import simulate
 from .tune.search import tune
+from .vela.process import start
 
 
 def step(partition: api.Partition) -> api.NpuStep:
@@ -28,6 +29,7 @@ def armpipe_backends() -> list[api.Backend]:
         output="TOSA 1.0 and a command stream",
         estimator="Vela",
         suffixes={"stream": "vela.npz", "linked": "linked.npz", "resident": "resident.npz"},
+        start=start,
         repair=repair,
         board=describe_board,
         step=step,

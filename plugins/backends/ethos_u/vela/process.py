@@ -7,6 +7,7 @@ from armpipe import api
 
 TIME_LIMIT = "ARMPIPE_VELA_SECONDS"  # For one run.
 _SECONDS = 900  # Some fifty times what the largest benchmark takes.
+AT_ONCE = min(os.cpu_count() or 1, 8)  # No round of the search has more runs, and each holds a model in memory.
 
 
 class VelaError(api.ArmpipeError):
@@ -18,6 +19,11 @@ class CacheOverflow(VelaError):
 
 
 WORKERS = api.Workers(Path(__file__).with_name("worker.py"))
+
+
+def start() -> None:
+    """Vela then loads while torch does."""
+    WORKERS.start(min(AT_ONCE, 2))
 
 
 def _seconds() -> int:
