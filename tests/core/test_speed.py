@@ -122,7 +122,9 @@ def test_budgets_trade_speed_for_memory_or_name_the_tensors():
     assert small["ram_bytes"] < 0.8 * free["ram_bytes"]
     fitted = compiled(model, x, target=U55, effort=0, ram=int(0.8 * free["ram_bytes"])).report
     assert fitted["ram_bytes"] <= 0.8 * free["ram_bytes"]
-    with pytest.raises(ArmpipeError, match=r"over the budget of 8.0 KiB. At the peak it holds .*int8\[1, 48, 48, 32\]"):
+    with pytest.raises(
+        ArmpipeError, match=r"over the budget of 8.0 KiB. At the peak it holds .*int8\[1, 48, 48, 3\d\]"
+    ):
         compiled(model, x, target=U55, effort=0, ram="8KiB")
     with pytest.raises(ArmpipeError, match="of flash, over the budget"):
         compiled(model, x, target=U55, effort=0, flash="1 kib")

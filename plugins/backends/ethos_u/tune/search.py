@@ -23,7 +23,7 @@ from ..vela.blame import blame
 from ..vela.charging import charged
 from ..vela.compiler import Stream, compile_tosa
 from ..vela.fragmentation import overshoots
-from ..vela.process import CacheOverflow, VelaError
+from ..vela.process import AT_ONCE, CacheOverflow, VelaError
 from ..vela.source import Source
 from ..vela.sparsity import sparse_layers
 from .fusable import fusable
@@ -39,7 +39,6 @@ _BLOCK_SHARES = (13, 10, 6)
 _SMALLEST_GAIN, _CLEARLY_FASTER = 0.002, 0.75
 # How much memory weighs against cycles. For speed, twice the memory must save 3% of the cycles.
 _RAM_EXPONENT = {"speed": 0.04, "size": 20.0}
-_WORKERS = 2
 
 
 @dataclass
@@ -302,7 +301,7 @@ class Tuner:
             except VelaError:
                 return None
 
-        with self.job.stage("tuning with Vela"), ThreadPoolExecutor(_WORKERS) as pool:
+        with self.job.stage("tuning with Vela"), ThreadPoolExecutor(AT_ONCE) as pool:
             trials = list(pool.map(lambda job: attempt(*job), jobs))
         self._remember(trials)
         return trials
