@@ -18,13 +18,15 @@ from ..runtime.evaluation import measured, stacked
 from ..runtime.module import Module
 from ..runtime.selfcheck import Calls, Rows
 
-AIM_DB, USABLE_DB, RUINED_DB = 25.0, 20.0, 10.0  # Whisper-tiny's encoder keeps its words at 20 dB.
+AIM_DB, USABLE_DB, RUINED_DB = 25.0, 15.0, 10.0
 _AIM_KEPT, RUINED_KEPT = 0.98, 0.8  # The shares of decisions that count as much.
 _EXCUSED_DB = 10.0  # How far below its level a classifier's SQNR may lie, if it keeps its decisions.
 _COMPRESSED_KEPT, _STATED_KEPT = 0.97, 0.95  # What compression must keep: by default, and beside --min-sqnr.
 _CHANGED_PER_POINT = 4.0  # Most changed decisions were close, and many of them wrong before.
 _SPARE_DB, _SPARE_KEPT = 1.0, 0.01  # What compression may cost a model that is below those, or only just above.
 _NEARLY_DB, _SPARED_DB = 0.3, 1.5  # Short of the best that 16 bits give. The last little would cost the most.
+# Past a usable accuracy, the default spends what is free, or else these shares of the plain build.
+_FREE_CYCLES, _CYCLES_A_DECIBEL, _MOST_CYCLES, _FREE_RAM, _MOST_RAM = 1_000_000, 0.03, 0.35, 256 << 10, 0.35
 _FEWEST_JUDGED, _MOST_JUDGED, _METRIC_SAMPLES, _LABELLED_SAMPLES = 6, 96, 256, 1024
 
 
@@ -75,7 +77,7 @@ def level(errors: PartErrors) -> float:
     changed = 1 - errors.expected_agreement
     if part.purpose is Purpose.CLASSES:  # An integer may as well be a quantity.
         return max(worth(changed), decibels if decibels >= AIM_DB else -EXACT_DB)
-    if changed > 1 - RUINED_KEPT and (part.is_decisive or decibels < USABLE_DB - 2):
+    if changed > 1 - RUINED_KEPT and (part.is_decisive or decibels < USABLE_DB):
         return min(decibels, worth(changed))
     if not part.is_decisive or decibels < RUINED_DB:
         return decibels
@@ -95,6 +97,19 @@ class Goal:
         self.stated = {Unit.DECIBELS: options.min_sqnr, Unit.METRIC: options.min_metric}.get(self.unit) or 0.0
         self.stated = self.stated if self.is_stated else AIM_DB
         self._judgements: dict[tuple[Trial, bool], Judgement] = {}
+
+    # Price
+
+    def is_dear(self, cycles: float, plain: Trial, usable: float, gain_db: float) -> bool:
+        """Whether so many more cycles are too many for the default. `usable` of them make the build usable."""
+        worth = min(usable + _CYCLES_A_DECIBEL * gain_db * plain.cycles, _MOST_CYCLES * plain.cycles)
+        return not self.is_stated and cycles > max(worth, usable, _FREE_CYCLES)
+
+    def is_bloated(self, trial: Trial, plain: Trial) -> bool:
+        """As built, where `is_dear` goes by estimate."""
+        ram, before = (each.costs.get("ram_bytes", 0) for each in (trial, plain))
+        is_large = ram - before > max(_MOST_RAM * before, _FREE_RAM)
+        return not self.is_stated and (is_large or self.is_dear(trial.cycles - plain.cycles, plain, 0, math.inf))
 
     # Budgets
 

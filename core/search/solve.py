@@ -30,8 +30,6 @@ _STEPS = {0: 3, 1: 6, 2: 9}  # Of a bisection that runs the back end, by effort.
 _TUNING_GAINS = 1.1  # At most, from a longer search of schedules.
 _WORTH_DB = 1.0  # For a larger set of moves, or another start.
 _PORT_NOISE = 0.25  # Of all that the goal allows. A port that adds less works as it is.
-# Past a usable accuracy, the default spends so many times the plain build's figure, or so much more if that is more.
-_DEAR_CYCLES, _DEAR_RAM = (1.3, 2_000_000), (2.0, 256 << 10)
 _RIVALS_INT16 = 0.25  # With fewer cycles added, mixed precision is surely cheaper than 16 bits throughout.
 
 
@@ -99,7 +97,7 @@ def _measured(module: Module, trial: Trial) -> tuple[dict[str, Accuracy], Mappin
     wanted = {}
     for name, calls in check.methods.items():
         indices = calls.held if calls.held and is_fitted else calls.distinct
-        wanted[name] = check.some(name, indices, min(calls.affordable, 32))
+        wanted[name] = check.some(name, indices, min(max(calls.affordable, 4), 32))
     with module.progress.stage("checking against the float model", lowering=False):
         actual = check.actual(trial.assemblies, wanted, seen)
         methods = check.methods.items()
@@ -113,7 +111,7 @@ class _Search:
         self.module, self.trials, self.goal = module, trials, Goal(module)
         self.options = module.request.recipe.options
         self.may_offload = bool(module.cpu) and not self.options.strict
-        self.wanted: list[float] = []  # For each score.
+        self._known: dict[str, list[float]] = {}  # Scores, by recipe.
         self.compressed: list[Compressed] = []
         self.floors: Mapping[str, float] = {}
         self.usable: Trial | None = None
@@ -126,8 +124,8 @@ class _Search:
         plain = self._built(self.trials.start)
         widened, best = Path(plain.plan), plain
         with suppress(Rejected):  # The target refuses a tensor in 16 bits that no setting narrows.
-            widened = self._accurate() if goal.may_widen else widened
-            best = self._affordable(widened, plain)
+            widened = self._accurate(plain) if goal.may_widen else widened
+            widened, best = self._affordable(widened, plain)
         if self.options.compress:
             best = self._cheapest(best.plan)
         accurate = best = self._fastest(best)
@@ -197,39 +195,41 @@ class _Search:
     # Accuracy
 
     def _scores(self, plan: Plan) -> list[float]:
-        return self.goal.judge(self.trials(plan, DRAFT)).scores
+        if (key := repr(plan.recipe)) not in self._known:
+            self._known[key] = self.goal.judge(self.trials(plan, DRAFT)).scores
+        return self._known[key]
 
-    def _accurate(self) -> Path:
+    def _accurate(self, plain: Trial) -> Path:
         """Mixed precision from the recipe, and if that falls short or is dear, from other starts."""
         module, goal, start = self.module, self.goal, self.trials.start
         if "int16" not in module.request.target.features:
             return Path(start)
         careful = [] if goal.is_stated else list(filter(self._is_open, ports.precautions(module, self._methods(start))))
-        best, self.wanted = self._widened(Path(start, careful))
+        best, reach = self._widened(Path(start, careful), plain)
 
         def challenge(move: Move) -> None:
-            nonlocal best
-            path, wanted = self._widened(Path(best.start, [*careful, move]))
-            gain = min(wanted) - min(self.wanted)
-            is_alike = gain > -1e-9 or min(wanted) >= goal.stated
-            if gain > _WORTH_DB * (goal.unit is Unit.DECIBELS) or (
-                is_alike and self._cycles(path) < self._cycles(best)
-            ):
-                best, self.wanted = path, wanted
+            nonlocal best, reach
+            path, its_reach = self._widened(Path(start, [*careful, move]), plain)
+            ours, theirs = (min(*self._scores(each.end), goal.stated) for each in (best, path))
+            more = self._cycles(path) - self._cycles(best)
+            is_better = theirs - ours > _WORTH_DB * (goal.unit is Unit.DECIBELS)
+            is_worth = ours < USABLE_DB or not goal.is_dear(more + best.cost() * plain.cycles, plain, 0, math.inf)
+            if (is_better and is_worth) or (theirs >= ours and more < 0):
+                best, reach = path, its_reach
 
-        for move in ports.channel_scales(module, start) if min(self.wanted) < goal.stated else ():
+        for move in ports.channel_scales(module, start) if reach < goal.stated else ():
             challenge(move)
             careful += [move] * (move in best.moves)
         is_narrow = best.end.recipe.options.activations == "int8" and start.recipe.leaves_precision_open
-        if is_narrow and (min(self.wanted) < goal.stated or best.cost() > _RIVALS_INT16):
+        if is_narrow and (reach < goal.stated or best.cost() > _RIVALS_INT16):
             challenge(widening.throughout(best.end, self._methods(best.end)))
         return best
 
     def _methods(self, plan: Plan) -> Mapping[str, Prepared]:
         return self.trials(plan, DRAFT).methods
 
-    def _cycles(self, path: Path) -> float:
-        return self.trials(path.end, QUICK).cycles or math.inf
+    def _cycles(self, path: Path) -> int:
+        return self.trials(path.end, QUICK).cycles
 
     def _is_open(self, move: Move) -> bool:
         """By default, what a recipe sets stays as it is."""
@@ -243,12 +243,12 @@ class _Search:
             for key in settings
         )
 
-    def _widened(self, given: Path) -> tuple[Path, list[float]]:
-        """A path that goes on until the goal is met, or as nearly as 16 bits allow; and the scores that this takes."""
+    def _widened(self, given: Path, plain: Trial) -> tuple[Path, float]:
+        """A path that goes on until the goal is met or gets dear, and the score that 16 bits can reach."""
         goal, start = self.goal, given.end
         before = self._scores(start)
         if min(before) >= goal.aim():
-            return given, [goal.aim()] * len(before)
+            return given, min(before)
         with self.module.progress.stage("choosing what to widen"):
             found, after = list[Move](), before
             for is_thorough in (
@@ -266,43 +266,56 @@ class _Search:
                     break
             wanted = list(map(goal.settled, after))
             if all(map(ge, before, wanted)) or min(after) < min(before):
-                return given, [min(score, goal.aim()) for score in before]
+                return given, min(before)
             path = widening.ranked(start, found, methods, lambda plan: self.trials(plan, QUICK).by_call)
-            path = path.cut(self._fewest(path, wanted))
-        return Path(given.start, [*given.moves, *path.moves]), wanted
+            usable = 0
+            if not goal.is_stated and min(before) < USABLE_DB:
+                usable = self._fewest(path, [min(score, USABLE_DB) for score in wanted])
+            count = self._fewest(path, wanted, max(usable - 1, 0), lambda at: self._is_dear(path, at, usable, plain))
+            while count > usable and self._is_dear(path, count, usable, plain):
+                count -= 1
+        return Path(given.start, [*given.moves, *path.moves[:count]]), min(after)
+
+    def _is_dear(self, path: Path, count: int, usable: int, plain: Trial) -> bool:
+        cycles = path.cost(0, count) * plain.cycles, plain, path.cost(0, usable) * plain.cycles
+        # The gain is measured only if the answer depends on it.
+        return self.goal.is_dear(*cycles, math.inf) or (
+            self.goal.is_dear(*cycles, 0)
+            and self.goal.is_dear(*cycles, min(self._scores(path.at(count))) - min(self._scores(path.at(usable))))
+        )
 
     def _is_needless_port(self, move: Move) -> bool:
         is_port = any(section != "calls" for section, _ in move.settings)
         return is_port and self.goal.unit is Unit.DECIBELS and -move.noise < _PORT_NOISE * 10 ** (-self.goal.aim() / 10)
 
-    def _fewest(self, path: Path, wanted: Sequence[float], least: int = 0) -> int:
-        def is_met(count: int) -> bool:
-            return all(map(ge, self._scores(path.at(count)), wanted))
+    def _fewest(
+        self, path: Path, wanted: Sequence[float], low: int = 0, is_dear: Callable[[int], bool] = lambda _: False
+    ) -> int:
+        """The moves that it takes to reach some scores, unless fewer are dear already."""
 
-        return bisect(least, len(path), is_met, lambda low, high: high < _FEW or path.cost(low, high) > _NEGLIGIBLE)
+        def is_enough(count: int) -> bool:
+            return is_dear(count) or all(map(ge, self._scores(path.at(count)), wanted))
 
-    def _affordable(self, path: Path, plain: Trial) -> Trial:
-        """The end of the path. By default, a build that is usable stops before it gets dear."""
-        if not path.moves:
-            return plain
-        limits = [
-            max(figure * factor, figure + more) - figure
-            for figure, (factor, more) in ((plain.cycles, _DEAR_CYCLES), (plain.costs.get("ram_bytes", 0), _DEAR_RAM))
-        ]
-        # Shares of what may be spent: by estimate, and then as built.
-        spent, best = path.cost() * plain.cycles / limits[0], None
-        for _ in range(2):
-            if spent > 1 and not self.goal.is_stated:
-                least = self._fewest(path, [min(score, USABLE_DB + _WORTH_DB) for score in self.wanted], -1)
-                path = path.cut(max(least, sum(path.cost(0, at + 1) <= path.cost() / spent for at in range(len(path)))))
-            if best and best.plan.recipe == self.trials(path.end, DRAFT).plan.recipe:
-                break
-            best = self._built(path.end)
-            added = best.cycles - plain.cycles, best.costs.get("ram_bytes", 0) - plain.costs.get("ram_bytes", 0)
-            if (spent := max(more / limit for more, limit in zip(added, limits, strict=True))) <= 1:
-                break
-        assert best
-        return best
+        return bisect(low, len(path), is_enough, lambda low, high: high < _FEW or path.cost(low, high) > _NEGLIGIBLE)
+
+    def _affordable(self, path: Path, plain: Trial) -> tuple[Path, Trial]:
+        """As much of the path as the estimate of its cost turns out to be right for."""
+        built = {0: plain}
+
+        def is_bloated(count: int) -> bool:
+            built[count] = self._built(path.at(count))
+            return self.goal.is_bloated(built[count], plain)
+
+        count = len(path)
+        if count and is_bloated(count):
+            # Moves that cost nothing by estimate are precautions.
+            needed = next((at for at, move in enumerate(path.moves) if move.cost), count)
+            usable = [min(score, USABLE_DB) for score in self._scores(path.end)]
+            least = self._fewest(path, usable, needed - 1)
+            bisect(least, count, is_bloated, self._steps(-3))
+            cheap = (at for at, trial in built.items() if not self.goal.is_bloated(trial, plain))
+            count = max(least, *cheap)
+        return path.cut(count), built.get(count) or self._built(path.at(count))
 
     # Cost
 

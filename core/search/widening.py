@@ -131,6 +131,11 @@ def _view(part: OutputPart, output: Tensor) -> Iterator[Tensor]:
     ]
     rows = rows[..., None] if part.axis is None else rows.movedim(part.axis + 1, -1)
     kept = torch.from_numpy(~part.is_masked(rows.detach().numpy()))
+    if part.gate is not None:
+        counted = torch.zeros(len(rows), rows[0].numel() // rows.shape[-1], dtype=torch.bool)
+        for own, sample in zip(counted, output.detach().numpy(), strict=True):
+            own[part.counted(sample)] = True
+        kept &= counted.reshape(*rows.shape[:-1], 1)
     if part.purpose is Purpose.RELATIVE:
         yield rows / rows.detach().abs().clamp(min=1e-30)
     elif part.purpose is Purpose.LOGITS and rows.shape[-1] > 1:

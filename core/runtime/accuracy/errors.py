@@ -43,7 +43,7 @@ class PartErrors:
 
     def add(self, expected: Array, actual: Array) -> None:
         part = self.part
-        want, got = part.rows(expected), part.rows(actual)
+        want, got = (part.rows(x)[part.counted(expected)] for x in (expected, actual))
         self.powers.append(self._powers(want, np.where(masked := part.is_masked(want), want, got), masked))
         if part.purpose is Purpose.LOGITS and want.shape[1] > 1 and self.decisions < _ENOUGH_DECISIONS:
             few = slice(None, None, -(-len(want) // _ENOUGH_DECISIONS))

@@ -1,7 +1,7 @@
 """The parts of a model's outputs, each with what it is for. That decides how its error is measured."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from enum import StrEnum
 from typing import Any
 
@@ -12,6 +12,7 @@ from ...ir.dtypes import Array
 Runs = tuple[tuple[int, int], ...]  # Ranges of indices along one axis.
 
 _NAMED_RUNS = 3
+_OBJECT = 0.5
 
 
 class Purpose(StrEnum):
@@ -31,6 +32,7 @@ class OutputPart:
     centre: tuple[float, ...] = (0.0,)  # The mean of the whole part, or of each channel.
     filler: float | None = None  # Values at or beyond this are a mask's.
     is_decisive: bool = False  # Whether the best score stands so far out that this is surely a classifier.
+    gate: int | None = None  # The place along `axis` of a detector's score for there being an object at all.
 
     def index(self, shape: Sequence[int]) -> tuple[Array, ...]:
         """Picks the part out of one sample's output."""
@@ -46,6 +48,14 @@ class OutputPart:
         if self.axis is None:
             return values.reshape(-1, 1).astype(np.float64)
         return np.moveaxis(values, self.axis, -1).reshape(-1, values.shape[self.axis]).astype(np.float64)
+
+    def counted(self, expected: Array) -> Array | slice:
+        """The rows that count. A detector's boxes and classes mean nothing where it sees no object."""
+        if self.gate is None or self.axis is None:
+            return slice(None)
+        runs = (*self.runs[: self.axis], ((self.gate, self.gate + 1),), *self.runs[self.axis + 1 :])
+        scores = replace(self, runs=runs).rows(expected)[:, 0]
+        return np.flatnonzero(scores >= min(_OBJECT, scores.max()))
 
     def is_masked(self, rows: Array) -> Array:
         if self.filler is None:
@@ -78,7 +88,7 @@ class OutputPart:
     @classmethod
     def from_json(cls, entry: Mapping[str, Any]) -> "OutputPart":
         runs = tuple(each and tuple(map(tuple, each)) for each in entry["runs"])
-        rest = entry["axis"], tuple(entry["centre"]), entry["filler"], entry["is_decisive"]
+        rest = entry["axis"], tuple(entry["centre"]), entry["filler"], entry["is_decisive"], entry["gate"]
         return cls(entry["output"], Purpose(entry["purpose"]), runs, *rest)
 
 

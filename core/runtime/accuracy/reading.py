@@ -28,8 +28,23 @@ def read_parts(outputs: Mapping[str, Node], results: Sequence[Sequence[Array]], 
         if kind := stated.get(name, stated.get("")):
             parts += [_centred(part, own) for part in _overruled(name, node, traced, Purpose(kind[0]), kind[1])]
         else:
-            parts += [_centred(each, own) for part in traced for each in _told_apart(_checked(part, own), own)]
+            parts += [_centred(each, own) for part in _gated(traced) for each in _told_apart(_checked(part, own), own)]
     return parts
+
+
+def _gated(parts: list[OutputPart]) -> list[OutputPart]:
+    """A detector joins one probability for each cell to that cell's box and classes."""
+
+    def gate(part: OutputPart) -> int | None:
+        for other in parts if part.axis is not None and len(part.runs) > 2 else ():
+            differing = [axis for axis, runs in enumerate(other.runs) if runs != part.runs[axis]]
+            if other.purpose is Purpose.PROBABILITIES and differing == [part.axis]:
+                (start, stop), *more = other.runs[differing[0]] or ((0, 0),)
+                if stop == start + 1 and not more:
+                    return start
+        return None
+
+    return [replace(part, gate=gate(part)) for part in parts]
 
 
 def _overruled(name: str, node: Node, traced: list[OutputPart], purpose: Purpose, axis: int | None) -> list[OutputPart]:
@@ -45,7 +60,7 @@ def _overruled(name: str, node: Node, traced: list[OutputPart], purpose: Purpose
 
 def _rows(part: OutputPart, results: Sequence[Array]) -> Any:
     """A masked array of all samples."""
-    rows = np.concatenate([part.rows(result) for result in results])
+    rows = np.concatenate([part.rows(result)[part.counted(result)] for result in results])
     return np.ma.masked_where(part.is_masked(rows) | ~np.isfinite(rows), rows)  # type: ignore[no-untyped-call]
 
 
