@@ -155,7 +155,7 @@ def _form(node: Node) -> str:
 def evident_pairs(inputs: Mapping[str, Node], outputs: Mapping[str, Node]) -> dict[str, str]:
     """Later inputs and outputs, where each form is as frequent on both sides and each output reads its input."""
     names, results = list(inputs)[1:], list(outputs)[1:]
-    pairs = {}
+    pairs: dict[str, str] = {}
     for form in dict.fromkeys(_form(inputs[name]) for name in names):
         takers = [name for name in names if _form(inputs[name]) == form]
         givers = [name for name in results if _form(outputs[name]) == form]

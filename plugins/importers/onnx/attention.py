@@ -4,7 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from .shared import BOOL, Aten, Node, Table
+from armpipe.api import Aten, Node
+
+from .shared import BOOL, Table
 
 
 def attention(

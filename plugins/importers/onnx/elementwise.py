@@ -4,8 +4,9 @@ from functools import partial, reduce
 from typing import Any
 
 from armpipe import api
+from armpipe.api import Aten, Node
 
-from .shared import BOOL, Aten, Node, Table, dtype_of
+from .shared import BOOL, Table, dtype_of
 
 
 def _same(name: str, g: Aten, *inputs: Node) -> Any:

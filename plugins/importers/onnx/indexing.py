@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 
 from armpipe import api
+from armpipe.api import Aten, Node
 
-from .shared import INT64, Aten, Node, Table, along, numbers
+from .shared import INT64, Table, along, numbers
 
 
 def from_start(g: Aten, indices: Node, size: int) -> Node:

@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 
 from armpipe import api
+from armpipe.api import Aten, Node
 
 from . import elementwise
-from .shared import Aten, Node, Pairs, Table, padded
+from .shared import Pairs, Table, padded
 
 
 def _halves(total: int, auto_pad: str) -> tuple[int, int]:

@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 
 from armpipe import api
+from armpipe.api import Aten, Node
 
-from .shared import INT64, Aten, Node, Table, dtype_of, numbers, padded
+from .shared import INT64, Table, dtype_of, numbers, padded
 
 
 def constant(g: Aten, **attributes: Any) -> Node:

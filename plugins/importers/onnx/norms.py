@@ -4,8 +4,9 @@ from functools import reduce
 from typing import Any
 
 from armpipe import api
+from armpipe.api import Aten, Node
 
-from .shared import Aten, Node, Table, along, padded
+from .shared import Table, along, padded
 
 
 def batch_norm(

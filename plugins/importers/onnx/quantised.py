@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 from armpipe import api
+from armpipe.api import Aten, Node
 
 from . import elementwise, layers, movement, recurrent, reductions
-from .shared import Aten, Node, Table, along, dtype_of
+from .shared import Table, along, dtype_of
 
 FP32, UINT8 = api.DType.FP32, api.DType.UINT8
 

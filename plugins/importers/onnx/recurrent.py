@@ -6,9 +6,10 @@ from functools import partial
 from typing import Any
 
 from armpipe import api
+from armpipe.api import Aten, Node
 
 from . import elementwise
-from .shared import Aten, Node, Table, numbers
+from .shared import Table, numbers
 
 Activation = Callable[[Node], Node]
 

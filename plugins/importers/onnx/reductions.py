@@ -7,7 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from .shared import Aten, Node, Table, along, numbers
+from armpipe.api import Aten, Node
+
+from .shared import Table, along, numbers
 
 _REDUCTIONS: dict[str, Callable[[Aten, Node, list[int]], Node]] = {
     "L1": lambda g, x, axes: g.sum(g.abs(x), axes, True),

@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from armpipe import api
+from armpipe.api import Aten, Node
 
-from .shared import Aten, Node, Table, along, numbers
+from .shared import Table, along, numbers
 
 _ROUNDINGS: dict[str, Callable[[api.Array], api.Array]] = {
     "round_prefer_floor": lambda x: np.ceil(x - 0.5),
@@ -58,7 +59,7 @@ def _shares(places: api.Array, size: int, cubic: float | None, stretch: float, e
     weights *= ((cells >= 0) & (cells < size)) | (not excludes_outside)
     matrix = np.zeros((len(places), size))
     np.add.at(matrix, (np.arange(len(places))[:, None], cells.clip(0, size - 1)), weights)
-    return matrix / np.maximum(matrix.sum(1, keepdims=True), 1e-30)
+    return np.asarray(matrix / np.maximum(matrix.sum(1, keepdims=True), 1e-30))
 
 
 def _scaled(

@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from armpipe import api
+from armpipe.api import Aten, Node
 
-Node, Aten = api.Node, api.Aten
 Table = dict[str, Callable[..., Any]]
 Pairs = list[tuple[int, int]]
 

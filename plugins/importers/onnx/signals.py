@@ -3,8 +3,9 @@
 import numpy as np
 
 from armpipe import api
+from armpipe.api import Aten, Node
 
-from .shared import Aten, Node, Table, numbers
+from .shared import Table, numbers
 
 
 def _basis(cells: int, length: int, bins: int, parts: int, sign: int) -> api.Array:

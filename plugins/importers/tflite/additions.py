@@ -3,6 +3,7 @@
 import numpy as np
 
 from armpipe import api
+from armpipe.api import Builder, Node
 
 from . import fixed_point as fixed
 from .model import Codes
@@ -10,7 +11,6 @@ from .scaling import of_one_rank, rescaled, widened
 from .tables import CODES
 
 INT8, INT32 = api.DType.INT8, api.DType.INT32
-Builder, Node = api.Builder, api.Node
 
 _BITS = 20  # By which int8 addends are shifted up.
 _BITS_IF_ALIKE = 14  # The most by which an NPU shifts both in passing.

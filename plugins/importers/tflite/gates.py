@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 
 from armpipe import api
+from armpipe.api import Builder, Node
 
 from . import tables
 from .model import Codes
 from .scaling import combined, rescaled, widened
 
 INT8, INT16, INT32 = api.DType.INT8, api.DType.INT16, api.DType.INT32
-Builder, Node = api.Builder, api.Node
 
 # TFLite's table holds 65536 * sigmoid(i / 24), rounded, and one more where this has bit i set.
 _ONE_HIGHER = 0x800000000000000000000000000000800011009020440005C0467BAEFA7BD110

@@ -12,6 +12,7 @@ from functools import partial
 import numpy as np
 
 from armpipe import api
+from armpipe.api import Builder, Node
 
 from . import additions, gates, products, resizes, softmax, tables
 from . import fixed_point as fixed
@@ -21,7 +22,6 @@ from .operators import BOUNDS, axes_of
 from .scaling import combined, of_one_rank, rescaled, widened
 
 INT8, INT16, INT32 = api.DType.INT8, api.DType.INT16, api.DType.INT32
-Builder, Node = api.Builder, api.Node
 
 _LARGEST_SUMMING_KERNEL = 64  # Cells a side. Up to here a convolution sums in one pass on every NPU.
 
@@ -61,8 +61,8 @@ def leaky_relu(b: Builder, y: Codes, x: Codes, *, alpha: float = 0.0) -> Node | 
         return tables.looked_up(b, x.node, entries + y.zero_point)
     if alpha < 0:
         return None
-    sides = (rescaled(b, x.node, y.dtype, factor) for factor in (above, below))
-    return b.rescale(combined(b, "MAXIMUM" if alpha <= 1 else "MINIMUM", *sides), y.dtype)
+    upper, lower = (rescaled(b, x.node, y.dtype, factor) for factor in (above, below))
+    return b.rescale(combined(b, "MAXIMUM" if alpha <= 1 else "MINIMUM", upper, lower), y.dtype)
 
 
 def prelu(b: Builder, y: Codes, x: Codes, slope: Codes) -> Node | None:

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from armpipe import api
+from armpipe.api import Aten, Node
 
 from .movement import numbers, padded
 
-Node, Aten = api.Node, api.Aten
 Pairs = list[tuple[int, int]]
 
 _SAME = 0  # The other padding is VALID.

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from armpipe import api
+from armpipe.api import Aten, Node
 
 from .operators import choose
 
-Node, Aten = api.Node, api.Aten
 INT64 = api.DType.INT64
 
 
@@ -51,7 +51,7 @@ def strided_slice(
     offset: bool = False,
 ) -> Node:
     entries = list(zip(*(numbers(g, each) for each in bounds), strict=True))
-    axis, shape = 0, []
+    axis, shape = 0, list[int]()
     for at, (start, stop, step) in enumerate(entries):
         if ellipsis_mask >> at & 1:
             last = x.rank - sum(not new_axis_mask >> later & 1 for later in range(at + 1, len(entries)))

@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 
 from armpipe import api
-
-Node, Aten = api.Node, api.Aten
+from armpipe.api import Aten, Node
 
 BOUNDS = {0: (-math.inf, math.inf), 1: (0.0, math.inf), 2: (-1.0, 1.0), 3: (0.0, 6.0)}  # Of each fused activation.
 _TANH = 4

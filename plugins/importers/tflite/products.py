@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 
 from armpipe import api
+from armpipe.api import Builder, Node
 
 from .layers import padding_of, transposed_margins
 from .model import Codes
 from .scaling import of_one_rank, rescaled
 
 INT8, INT32, INT48 = api.DType.INT8, api.DType.INT32, api.DType.INT48
-Builder, Node = api.Builder, api.Node
 Convolve = Callable[[Node, Node], Node]  # The sums for some weights and a bias.
 
 
@@ -26,7 +26,7 @@ def _layer(
 ) -> Node:
     """`weights` are less their zero point. Those of a uint8 file may need nine bits, and are then several terms."""
     summed = INT32 if x.dtype is INT8 else INT48
-    offsets, terms = bias.value if bias else np.zeros(len(factors)), []
+    offsets, terms = bias.value if bias else np.zeros(len(factors)), list[Node]()
     while not terms or weights.any():
         term = weights.clip(*INT8.limits)
         terms.append(b.like(convolve(b.const(term, INT8), b.const(offsets, summed)), input_zp=x.zero_point))
@@ -64,7 +64,7 @@ def convolution(
         return None
     weights, channels = _centred(weight), x.node.shape[3]
     stride, gaps = (stride_h, stride_w), (dilation_h_factor, dilation_w_factor)
-    window = {
+    window: dict[str, Any] = {
         "stride": stride,
         "dilation": gaps,
         "pad": padding_of(padding, x.node.shape[1:3], weights.shape[1:3], stride, gaps),

@@ -4,10 +4,9 @@ from collections.abc import Callable
 from typing import Any
 
 from armpipe import api
+from armpipe.api import Aten, Node
 
 from .operators import activated
-
-Node, Aten = api.Node, api.Aten
 
 
 def lstm(

@@ -6,13 +6,13 @@ from functools import reduce
 import numpy as np
 
 from armpipe import api
+from armpipe.api import Builder, Node
 
 from .layers import nearest_cells, wanted_size
 from .model import Codes
 from .scaling import widened
 
 INT8, INT32 = api.DType.INT8, api.DType.INT32
-Builder, Node = api.Builder, api.Node
 
 _BITS = 10  # Of a position's fraction, in the bilinear kernel.
 

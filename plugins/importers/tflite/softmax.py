@@ -68,7 +68,7 @@ def _interpolating(values: api.Array) -> api.Array:
     """513 entries from the values at the knots and between them. Each takes half the error at its interval's middle."""
 
     def rounded(x: api.Array) -> api.Array:
-        return np.trunc(x + np.copysign(np.float32(0.5), x))
+        return np.asarray(np.trunc(x + np.copysign(np.float32(0.5), x)))
 
     scaled = values * np.float32(65536 / (np.float32(2 / 65535) * 65535))
     knots, middles = scaled[::2], scaled[1::2]
