@@ -23,7 +23,7 @@ _MOVES = """
     alias as_strided broadcast_to cat chunk clone concat contiguous copy detach diagonal expand expand_as flatten flip
     gather index index_select lift_fresh movedim narrow permute repeat repeat_interleave reshape reshape_as roll select
     select_scatter slice slice_scatter split split_with_sizes squeeze stack t tile transpose unbind unflatten unfold
-    unsqueeze view view_as _unsafe_view
+    unsqueeze view view_as _unsafe_view hstack vstack mT numpy_T ravel swapaxes swapdims tensor_split
 """.split()  # noqa: SIM905
 _MOVED = ("x", "tensors", "src")  # The arguments whose elements they move.
 _ALONG_AN_AXIS = ("gather", "index_add", "index_copy", "index_reduce", "index_select", "scatter", "scatter_add")
@@ -243,9 +243,9 @@ class _Terms:
             raise _Unknown
         if _name(call) in _MOVES:
             return self._move(call, node)
-        if node.op == PICK:
+        if node.op == PICK and (node.attrs["index"] or _name(call) not in ("max", "min")):
             raise _Unknown
-        at = self._arithmetic(node, _name(node).strip("_"), _arguments(node))
+        at = self._arithmetic(node, _name(call).strip("_"), _arguments(call))
         at = at if self._terms[at].size == node.size else self._moved([at], np.zeros(node.shape, np.int64))
         return self._held(at, node)
 
@@ -298,6 +298,8 @@ class _Terms:
                 )
             case "logical_not" | "bitwise_not" if node.dtype is DType.BOOL:
                 return self._not(get("x"))
+            case "bitwise_and" | "and" if isinstance(mask := given["other"], int) and mask >= 0 == mask & mask + 1:
+                return self._remainder(get("x"), const(mask + 1))
             case "neg":
                 return each("mul", get("x"), const(-1))
             case "abs":
@@ -330,17 +332,20 @@ class _Terms:
                 return each("select", get("condition"), get("x"), get("other"))
             case "masked_fill":
                 return each("select", get("mask"), get("value"), get("x"))
-            case "sum" | "cumsum" | "amax" | "amin" | "max" | "min":
-                return self._reduction(name, given["x"], given.get("dim"))
+            case "sum" | "prod" | "cumsum" | "amax" | "amin" | "max" | "min":
+                return self._reduction(name, given["x"], given.get("dim"), node)
             case "matmul" | "mm" | "bmm" | "mv" | "dot":
                 return self._product(*node.inputs)
         raise _Unknown
 
-    def _reduction(self, name: str, x: Node, dim: Any) -> int:
+    def _reduction(self, name: str, x: Node, dim: Any, node: Node) -> int:
         places = np.arange(x.size).reshape(x.shape or 1)
         axes = list(range(places.ndim)) if dim in (None, []) else np.atleast_1d(dim).tolist()
         places = np.moveaxis(places, axes, range(-len(axes), 0))
         at, count = self._moved([self._term(x)], places), math.prod(places.shape[-len(axes) :])
+        if name == "prod":
+            factors = (self._moved([at], np.arange(first, x.size, count)) for first in range(count))
+            return reduce(lambda total, factor: self._held(self._each("mul", total, factor), node), factors)
         if name == "cumsum":
             return self._moved([self._over(name, at, count)], np.argsort(places.ravel()).reshape(x.shape))
         if name.endswith("min"):
