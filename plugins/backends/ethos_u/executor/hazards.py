@@ -58,7 +58,10 @@ class Hazards:
         axes = ("HEIGHT", "WIDTH", "DEPTH")
         blocks = math.prod(last[f"OFM_{axis}_M1"] // (last[f"OFM_BLK_{axis}_M1"] + 1) + 1 for axis in axes)
         start = last["OFM_REGION"], last.address("OFM_BASE0")
-        starts_there = any((each.region, each.address) == start and not each.writes for each in touches)
+        bases = [(now[f"{name}_REGION"], now.address(f"{name}_BASE0")) for name in ("IFM", "IFM2")]
+        starts_there = start in bases and any(
+            (each.region, each.address) == start and not each.writes for each in touches
+        )
         is_stored = not (self._machine.accelerator.is_u85 and bits(last["OFM_PRECISION"], 14, 2))
         is_plain = (
             is_stored and not bits(last["OFM_PRECISION"], 9, 5) and not now["IFM_PAD_TOP"] and not now["IFM_PAD_LEFT"]
