@@ -6,7 +6,20 @@ from typing import Any
 from .config import limits
 from .config.boards import BoardSpec
 from .config.processes import Process, WorkerEnded, Workers
-from .config.targets import ETHOS_U, FLOAT, QUANTISED, TOSA_0_80, TOSA_1_0, U55, U65, U85, VGF, Capabilities, Target
+from .config.targets import (
+    ETHOS_U,
+    FLOAT,
+    NO_GATHER,
+    QUANTISED,
+    TOSA_0_80,
+    TOSA_1_0,
+    U55,
+    U65,
+    U85,
+    VGF,
+    Capabilities,
+    Target,
+)
 from .errors import ArmpipeError, Declined, Rejected
 from .extension.records.backends import (
     Backend,
@@ -63,6 +76,7 @@ __all__ = [
     "FLOAT",
     "FLOATS",
     "INTEGERS",
+    "NO_GATHER",
     "QUANTISE",
     "QUANTISED",
     "TOSA_0_80",
@@ -151,12 +165,12 @@ def per_axis(sizes: int | list[int], axes: int) -> list[int]:
 
 
 def constant_indices(op: str | Sequence[str], argument: str) -> SupportCheck:
-    """A limit for a lookup on the U55 and U65: `argument`, a tensor or a list of them, must be constant."""
+    """A limit for a lookup on targets that cannot gather: `argument`, a tensor or a list of them, must be constant."""
 
     def index_is_computed(**arguments: Any) -> str | None:
         given = arguments[argument]
         if all(index is None or index.is_constant for index in (given if isinstance(given, list) else [given])):
             return None
-        return "this NPU cannot look up an index that is computed at run time; the U85 can"
+        return "this target cannot look up an index that is computed at run time"
 
-    return SupportCheck(op, index_is_computed, targets=(U55, U65), limit="The indices must be constants.")
+    return SupportCheck(op, index_is_computed, targets=(NO_GATHER,), limit="The indices must be constants.")

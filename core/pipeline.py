@@ -79,7 +79,7 @@ def evaluate(module: Module, plan: Plan, fidelity: Fidelity) -> Trial:
         parts: Iterable[Part | Node] = quantised(module, method, steps)
         names = Names(method.program, whole)
         if options and (hop := options.hop_along()):
-            names, parts = with_hop(method.program, whole, list(parts), *hop, method.editor)
+            names, parts = with_hop(method.program, whole, list(parts), *hop, method.context)
         if options:
             parts = (x if isinstance(x, Node) else compiled(module, method, x, options, names) for x in parts)
         return assembled(module, plan, name, method, names, list(parts), is_draft=not options)
@@ -102,24 +102,24 @@ def quantised(module: Module, method: Prepared, steps: list[Graph | Node]) -> It
         if isinstance(step, Node):
             yield step
             continue
-        editor, layout = method.editor_for(step), module.request.recipe.options.io_layout
+        context, layout = method.context_for(step), module.request.recipe.options.io_layout
         with module.progress.stage("quantising"):
             result = (
-                quantise(step, method.encodings, editor, handed) if method.encodings else Quantised.not_at_all(step)
+                quantise(step, method.encodings, context, handed) if method.encodings else Quantised.not_at_all(step)
             )
-            result = with_edges(result, step, method.graph, method.program, editor, layout)
+            result = with_edges(result, step, method.graph, method.program, context, layout)
         handed |= zip(step.outputs, result.output_qparams, strict=True)
         yield Part(step, result, result.graph, Compiled(result.graph, {}))
 
 
 def legalised(module: Module, method: Prepared, part: Part) -> Part:
     graph = module.shown("quantise", part.quantised.graph)
-    return replace(part, finished=finish(graph, method.editor_for(part.source)))
+    return replace(part, finished=finish(graph, method.context_for(part.source)))
 
 
 def job_of(module: Module, method: Prepared, part: Part, options: Options, names: Names | None) -> PartitionJob:
-    editor, ports = method.editor_for(part.source), names.of_ports(part.source) if names else ([], [])
-    return PartitionJob(part.finished, editor.target, options, ports, editor, module.progress)
+    context, ports = method.context_for(part.source), names.of_ports(part.source) if names else ([], [])
+    return PartitionJob(part.finished, context.target, options, ports, context, module.progress)
 
 
 def compiled(module: Module, method: Prepared, part: Part, options: Options, names: Names | None) -> Part:

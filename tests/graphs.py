@@ -13,7 +13,7 @@ from armpipe.extension import registry
 from armpipe.ir.dtypes import DType
 from armpipe.ir.graph import INPUT, Graph, Node, Origin, walk
 from armpipe.passes.legalise.finishing import _int16_joined_as_int32
-from armpipe.passes.lower.editor import Editor
+from armpipe.passes.lower.context import PassContext
 from armpipe.tosa import reference
 from armpipe_plugins.backends.ethos_u.board import Board
 from armpipe_plugins.backends.ethos_u.executor import run_archive
@@ -28,16 +28,16 @@ def parse(target):
     return registry.installed().target(target)
 
 
-def editor(target):
+def context(target):
     """It leaves the shapes of rows alone, so that a test sees only what the target demands."""
     target = parse(target)
-    return Editor(
+    return PassContext(
         replace(target, capabilities=replace(target.capabilities, copies_to_reshape=False)), registry.installed()
     )
 
 
 def builder(target="TOSA-1.0+INT+FP+int16+int4+bf16"):
-    return editor(target).builder(Origin("layer", "aten.layer"))
+    return context(target).builder(Origin("layer", "aten.layer"))
 
 
 def tensor(dtype, *shape):
@@ -49,7 +49,7 @@ def graph_of(*outputs):
 
 
 def job(graph, target, **options):
-    return PartitionJob(graph, parse(target), Options(**options), ((), ()), editor(target), Progress())
+    return PartitionJob(graph, parse(target), Options(**options), ((), ()), context(target), Progress())
 
 
 def written(graph, target="TOSA-1.0+INT"):

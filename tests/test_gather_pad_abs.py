@@ -19,8 +19,8 @@ from graphs import (
     INT8,
     INT32,
     builder,
+    context,
     convolved,
-    editor,
     graph_of,
     parse,
     samples,
@@ -202,7 +202,7 @@ def test_a_long_scatter_is_split_too(lines, count):
     x, _, updates = samples(graph)
     inputs = [x, np.tile(np.arange(count, 0, -1, np.int32), (lines, 1)), updates]
     assert not stream_is_right(graph, U85, inputs)
-    split = finish(graph, editor(U85))
+    split = finish(graph, context(U85))
     assert stream_is_right(split, U85, inputs)
     np.testing.assert_array_equal(*(reference.run(written(each), inputs) for each in (graph, split)))
 

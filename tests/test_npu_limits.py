@@ -16,8 +16,8 @@ from graphs import (
     INT16,
     INT32,
     builder,
+    context,
     convolved,
-    editor,
     graph_of,
     samples,
     tensor,
@@ -52,7 +52,7 @@ def divided(divisor):
 
 def exactly_the_same(graph, target):
     """Finish a graph for a target, hold its results against the original's, and give what Vela makes of it."""
-    finished, inputs = finish(graph, editor(target)), samples(graph)
+    finished, inputs = finish(graph, context(target)), samples(graph)
     reference.validate(written(finished), ["INT", "int16"])
     for want, got in zip(*(reference.run(written(form), inputs) for form in (graph, finished)), strict=True):
         np.testing.assert_array_equal(got, want)
@@ -114,7 +114,7 @@ def test_the_u55_gets_only_shifts_that_round(bits):
     x = b.concat([tensor(INT32, 48, 32), b.const(np.repeat(INT32.limits, 32).reshape(2, 32), INT32)], 0)
     graph = graph_of(b.op("ARITHMETIC_RIGHT_SHIFT", x, bits, round=False))
     exactly_the_same(graph, U55)
-    assert all(node.attrs.get("round", True) for node in finish(graph, editor(U55)).nodes())
+    assert all(node.attrs.get("round", True) for node in finish(graph, context(U55)).nodes())
 
 
 @pytest.mark.parametrize("dtype", [INT8, INT16])
@@ -138,7 +138,7 @@ def test_no_transpose_lies_between_two_activations_on_the_u85():
     pairs = [(table, table, INT8), (clamp, table, INT8), (clamp, clamp, INT8), (table, table, INT16)]
     graph = graph_of(*(g(b.transpose(f(tensor(dtype, 1, 2, 3, 9)), (0, 3, 1, 2))) for f, g, dtype in pairs))
     exactly_the_same(graph, U85)
-    assert {node.op for node in finish(graph, editor(U85)).outputs} == {"tosa.TRANSPOSE"}
+    assert {node.op for node in finish(graph, context(U85)).outputs} == {"tosa.TRANSPOSE"}
 
 
 U55_HAS = {
@@ -157,7 +157,7 @@ U55_HAS = {
 @pytest.mark.parametrize("case", U55_HAS)
 def test_what_the_u55_has_is_left_alone(case):
     graph = graph_of(U55_HAS[case]())
-    assert [node.op for node in finish(graph, editor(U55)).nodes()] == [node.op for node in graph.nodes()]
+    assert [node.op for node in finish(graph, context(U55)).nodes()] == [node.op for node in graph.nodes()]
     through_vela(graph, U55)
 
 
@@ -177,16 +177,16 @@ def test_what_cannot_be_rewritten_is_declined_with_a_reason(reason, target):
     with pytest.raises(VelaError):
         through_vela(graph, target)
     with pytest.raises(Rejected, match=reason):
-        finish(graph, editor(target))
-    through_vela(finish(graph, editor(U85)), U85)
+        finish(graph, context(target))
+    through_vela(finish(graph, context(U85)), U85)
 
 
 @pytest.mark.parametrize("target", NPUS)
 def test_tensors_stop_below_2_gib(target):
     inside, outside = (graph_of(b.pad(tensor(INT8, 32768, width), [(0, 0), (0, 1)])) for width in (16384, 65535))
-    assert through_vela(finish(inside, editor(target)), target).ram_bytes >= inside.outputs[0].size
+    assert through_vela(finish(inside, context(target)), target).ram_bytes >= inside.outputs[0].size
     with pytest.raises(Rejected, match="2 GiB"):
-        finish(outside, editor(target))
+        finish(outside, context(target))
 
 
 def dilated(dtype, shape, kernel, gaps, depthwise=False):
@@ -224,7 +224,7 @@ def test_a_long_sum_is_taken_in_rows(count, cycles):
 
 def test_padding_past_the_registers_is_made_explicit():
     graph = graph_of(convolved(b, tensor(INT8, 1, 1, 9, 2), 2, (1, 3), pad=[(0, 0), (128, 0)]))
-    assert "tosa.PAD" in [node.op for node in finish(graph, editor(U55)).nodes()]
+    assert "tosa.PAD" in [node.op for node in finish(graph, context(U55)).nodes()]
     exactly_the_same(graph, U55)
 
 
@@ -264,7 +264,7 @@ def test_a_kernel_that_vela_would_silently_take_is_declined(kernel, depth, reaso
     graph = graph_of(convolved(b, tensor(INT8, 1, *kernel, depth), 1, kernel))
     through_vela(graph, U55)
     with pytest.raises(Rejected, match=reason):
-        finish(graph, editor(U55))
+        finish(graph, context(U55))
 
 
 @pytest.mark.parametrize("target", NPUS)

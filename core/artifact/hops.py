@@ -7,7 +7,7 @@ from ..errors import ArmpipeError
 from ..frontend.guarding import guard_of
 from ..frontend.program import Program
 from ..ir.graph import INPUT, Graph, Node, Origin
-from ..passes.lower.editor import Editor
+from ..passes.lower.context import PassContext
 from ..passes.streaming import as_stream
 from .assemble import Names, Part
 from .manifest import Hop
@@ -36,7 +36,7 @@ def require_window(programs: Sequence[Program], axis: int, hop: int) -> None:
 
 
 def with_hop(
-    program: Program, whole: Graph, steps: Sequence[Part | Node], axis: int, hop: int, editor: Editor
+    program: Program, whole: Graph, steps: Sequence[Part | Node], axis: int, hop: int, context: PassContext
 ) -> tuple[Names, list[Part | Node]]:
     window = whole.inputs[0]
     readers = [step for step in steps if window in (step.source.inputs if isinstance(step, Part) else step.inputs)]
@@ -50,7 +50,7 @@ def with_hop(
     if (channels := program.channels.get(program.input_names[0])) and channels.axis == axis:
         raise ArmpipeError("--hop cannot have a scale for each step of time; give --io-scales tensor")
     own_axis, silence = order.index(axis) if order else axis, qparams.zero_point if qparams else 0
-    stream = as_stream(quantised.graph, quantised.graph.inputs[at], own_axis, hop, silence, editor)
+    stream = as_stream(quantised.graph, quantised.graph.inputs[at], own_axis, hop, silence, context)
     # The model's own graph has no such tensors, so these only stand for them.
     before, after = (
         [Node(INPUT, (), x.shape, x.dtype, origin=Origin(f"history_{index}{suffix}")) for index, x in enumerate(states)]

@@ -12,7 +12,7 @@ from ..ir.dtypes import Array
 from ..ir.graph import Graph, Node, Origin
 from ..passes.interpret import evaluate_arrays
 from ..passes.legalise import finishing, forms
-from ..passes.lower.editor import Editor
+from ..passes.lower.context import PassContext
 from ..passes.optimise import tiling
 from ..tosa.writer import tensor_names
 from .manifest import PartitionEntry
@@ -26,8 +26,16 @@ class PartitionJob:
     target: Target
     options: Options
     _ports: tuple[Sequence[str], Sequence[str]]
-    _editor: Editor
+    _context: PassContext
     _progress: Progress
+
+    @property
+    def shares_state(self) -> bool:
+        return self._context.shares_state
+
+    @property
+    def shares_weights(self) -> bool:
+        return self._context.shares_weights
 
     def named(self, graph: Graph) -> tuple[Graph, dict[Node, str]]:
         graph, (inputs, outputs) = finishing.with_distinct_outputs(graph), self._ports
@@ -39,13 +47,13 @@ class PartitionJob:
         return graph, tensor_names(graph, inputs, outputs)
 
     def forms(self) -> list[list[Form]]:
-        return forms.groups(self._editor)
+        return forms.groups(self._context)
 
     def tiled(self, graph: Graph, large: int, block: int) -> Graph:
-        return tiling.tiled(graph, self._editor, large, block)
+        return tiling.tiled(graph, self._context, large, block)
 
     def check(self, graph: Graph) -> None:
-        finishing.check(graph, self._editor)
+        finishing.check(graph, self._context)
 
     def evaluate(self, graph: Graph, inputs: Sequence[Array]) -> list[Array]:
         return evaluate_arrays(graph, inputs)
@@ -56,7 +64,7 @@ class PartitionJob:
 
 def compile_with(backend: Backend, job: PartitionJob) -> Compiled:
     """What the back end makes of a job. Its mistakes are errors that name it."""
-    owner = job._editor.registry.owner(backend)
+    owner = job._context.registry.owner(backend)
     with blamed_on(owner, Origin("the model")):
         compiled = backend.compile(job)
     files = compiled.files if isinstance(compiled, Compiled) else {}

@@ -99,3 +99,9 @@ def model_outputs(manifest: Mapping[str, Any]) -> list[PortEntry]:
 
 def output_name(port: PortEntry) -> str:
     return str(port.get("model_name", port["name"]))
+
+
+def system_of(report: Mapping[str, Any]) -> Mapping[str, Any]:
+    """What the back end says of the memories around the target."""
+    system: Mapping[str, Any] = report.get("system", report.get("board", {}))
+    return system

@@ -10,7 +10,8 @@ from ..errors import ArmpipeError
 U55, U65, U85 = "ethos-u55", "ethos-u65", "ethos-u85"
 ETHOS_U, VGF, TOSA_1_0, TOSA_0_80 = "ethos-u", "vgf", "TOSA-1.0", "TOSA-0.80"
 QUANTISED, FLOAT = "quantised", "float"
-TAGS = (U55, U65, U85, ETHOS_U, VGF, TOSA_1_0, TOSA_0_80, QUANTISED, FLOAT)
+NO_GATHER = "no-gather"  # It looks up constant indices only.
+TAGS = (U55, U65, U85, ETHOS_U, VGF, TOSA_1_0, TOSA_0_80, QUANTISED, FLOAT, NO_GATHER)
 
 PROFILES = ("INT", "FP")
 EXTENSIONS = ("int16", "int4", "bf16")
@@ -28,6 +29,8 @@ class Capabilities:
     channel_block: int = 4  # Channels are computed this many at a time, so they are pruned in such blocks.
     copies_to_reshape: bool = False  # A tensor that is read in two shapes is copied.
     joins_int16: bool = True  # Otherwise int16 tensors are joined as int32, as Arm's MLIR tools demand of TOSA 1.0.
+    product_rows: int = 1  # A product reads its second operand again for each so many rows, however few there are.
+    hand_over_cycles: int = 0  # What the CPU spends on each job beyond the first.
     pads_any_rank: bool = True  # Otherwise a tensor of over four axes is padded one axis at a time.
 
 
@@ -45,8 +48,6 @@ class Target:
     extensions: tuple[str, ...] = ()  # Those that a user may add to its name, each after a +.
     typical: bool = False  # Whether `list-ops` and `check-plugin` take it when they are given no target.
     quantize: bool = False  # Whether the user asked to quantise, though it has floats.
-    shares_state: bool = False  # Whether this compile is one of several methods, which update one state in place,
-    shares_weights: bool = False  # and whether they have layers in common.
 
     @property
     def quantised(self) -> bool:

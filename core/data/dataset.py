@@ -11,7 +11,7 @@ from ..errors import ArmpipeError
 from ..ir.dtypes import Array
 from . import classes, folders, labels, rows, sources, tensors
 from .arrays import Samples, Signature, Start, as_array, converted, count_of, stacked
-from .sources import Part
+from .sources import SourcePart
 
 Chunk = tuple[Samples, set[int]]  # A few samples, and those of them that begin a sequence.
 
@@ -64,7 +64,7 @@ class Dataset:
         """The inputs alone, a few samples at a time."""
         return (chunk for _, _, chunks in self._parts() for chunk in chunks)
 
-    def _parts(self) -> Iterator[tuple[Part, int, Iterator[Chunk]]]:
+    def _parts(self) -> Iterator[tuple[SourcePart, int, Iterator[Chunk]]]:
         how, count, last = (self.signature, self.preprocessing), 0, None
         parts = sources.of_files(self._files, *how) if self._files else sources.parts(self.source, *how)
         finite = self.finite if isinstance(self.finite, Container) else self.signature if self.finite else ()
@@ -85,14 +85,14 @@ class Dataset:
     def _relative(self, file: Path) -> str:
         return file.relative_to(self.source).as_posix() if self._files and file != Path(self.source) else file.name
 
-    def _name(self, part: Part, index: int, within: int | None) -> str:
+    def _name(self, part: SourcePart, index: int, within: int | None) -> str:
         if part.file and part.line:
             return f"{self._relative(part.file)}:{part.line}"
         if not part.file or (self._files == [Path(self._where)] and not sources.is_recording(part.file)):
             return str(index)
         return self._relative(part.file) + ("" if within is None else f"[{within}]")
 
-    def _label(self, part: Part, index: int, own: Iterator[int]) -> int | None:
+    def _label(self, part: SourcePart, index: int, own: Iterator[int]) -> int | None:
         if self._labels is not None:
             return self._labels[index]
         if self._by_file and part.file:
@@ -174,7 +174,7 @@ def _is_list_of_classes(listed: Sequence[Any], own: Sequence[Any]) -> bool:
     return bool(own) and isinstance(own[0], str) and len(set(listed)) == len(listed) and set(own) <= set(listed)
 
 
-def _marks(part: Part, count: int) -> list[Any]:
+def _marks(part: SourcePart, count: int) -> list[Any]:
     """The sequence that each sample is in."""
     if part.sequence is None or isinstance(part.sequence, Path):
         return [part.sequence] * count

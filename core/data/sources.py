@@ -21,7 +21,7 @@ SEQUENCE = "sequence"  # The array beside the inputs that says which sequence ea
 
 
 @dataclass(frozen=True)
-class Part:
+class SourcePart:
     """One sample or several."""
 
     values: Sequence[Any]
@@ -54,7 +54,7 @@ def is_whole(source: Any, signature: Signature) -> bool:
     return is_array(source) or isinstance(source, Mapping) or is_listed
 
 
-def parts(source: Any, signature: Signature, how: Preprocessing) -> Iterator[Part]:
+def parts(source: Any, signature: Signature, how: Preprocessing) -> Iterator[SourcePart]:
     if is_whole(source, signature):
         yield _part(source, signature)
     elif is_path(source) or isinstance(source, Iterable):
@@ -67,7 +67,7 @@ def parts(source: Any, signature: Signature, how: Preprocessing) -> Iterator[Par
         raise ArmpipeError(f"expected a file, an array or an iterable of samples, not {type(source).__name__}")
 
 
-def of_files(files: Iterable[Path], signature: Signature, how: Preprocessing) -> Iterator[Part]:
+def of_files(files: Iterable[Path], signature: Signature, how: Preprocessing) -> Iterator[SourcePart]:
     for (are_recordings, are_tables), run in groupby(files, lambda file: (is_recording(file), is_table(file))):
         if are_recordings:
             yield from _recordings(run, signature, how)
@@ -98,15 +98,15 @@ def _files(path: Path) -> list[Path]:
     return folders.listed(path)[0] if path.is_dir() else [path]
 
 
-def _part(item: Any, signature: Signature, where: str = "the data") -> Part:
+def _part(item: Any, signature: Signature, where: str = "the data") -> SourcePart:
     marks = None
     if isinstance(item, Mapping) and SEQUENCE in item and SEQUENCE not in signature and len(item) > 1:
         marks, item = item[SEQUENCE], {key: value for key, value in item.items() if key != SEQUENCE}
     values, extras = by_input(item, signature, where)
-    return Part(values, where, extras=extras, sequence=marks)
+    return SourcePart(values, where, extras=extras, sequence=marks)
 
 
-def _tensors(file: Path, signature: Signature) -> Iterator[Part]:
+def _tensors(file: Path, signature: Signature) -> Iterator[SourcePart]:
     content = tensors.load(file)
     # A tuple is the inputs and then their labels, as a TensorDataset holds them. A list is of samples.
     is_labelled = isinstance(content, tuple) and len(content) == len(signature) + 1 and all(map(is_array, content))
@@ -116,20 +116,22 @@ def _tensors(file: Path, signature: Signature) -> Iterator[Part]:
         yield replace(_part(item, signature, str(file)), file=file)
 
 
-def _table(table: rows.Table, signature: Signature) -> Iterator[Part]:
+def _table(table: rows.Table, signature: Signature) -> Iterator[SourcePart]:
     file = table.path
     for group in _groups(iter(table), table.batch, f"the rows of {file}"):
         columns = zip(zip(*(values for _, values in group), strict=True), signature.values(), strict=True)
         values, line = [np.reshape(column, shape) for column, (shape, _) in columns], group[0][0]
-        yield Part(values, f"{file}, line {line}", file, line, sequence=file if len(table) > table.batch else None)
+        yield SourcePart(
+            values, f"{file}, line {line}", file, line, sequence=file if len(table) > table.batch else None
+        )
 
 
-def _recordings(files: Iterable[Path], signature: Signature, how: Preprocessing) -> Iterator[Part]:
+def _recordings(files: Iterable[Path], signature: Signature, how: Preprocessing) -> Iterator[SourcePart]:
     files = list(files)
     for group in _groups(iter(files), batch_of(files[0], signature), f"the files in {files[0].parent}"):
         ((name, (shape, dtype)),) = signature.items()
         values = np.reshape([_recording(file, name, shape, dtype, how, len(group)) for file in group], (-1, *shape))
-        yield Part([values], str(group[0]), group[0], sequence=group[0] if len(values) > 1 else None)
+        yield SourcePart([values], str(group[0]), group[0], sequence=group[0] if len(values) > 1 else None)
 
 
 def _recording(file: Path, name: str, shape: Shape, dtype: DType, how: Preprocessing, batch: int) -> Array:

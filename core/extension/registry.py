@@ -17,7 +17,6 @@ from ..config.boards import BoardSpec
 from ..config.options import require_known, suggestion
 from ..config.targets import Target
 from ..errors import ArmpipeError, PluginError
-from .order import precedence
 from .records.backends import Backend
 from .records.formats import Format
 from .records.importers import Importer, Translation
@@ -200,7 +199,7 @@ class Registry:
         self._backends.sort(key=lambda entry: (not self.is_built_in(entry[0]), entry[0]))
         self.targets = [target for _, backend in self._backends for target in backend.targets]
         self.records = [(name, record) for name, record in working if isinstance(record, Record)]
-        self.records.sort(key=lambda entry: (precedence(entry[1]), entry[0]))
+        self.records.sort(key=lambda entry: (-entry[1].priority if isinstance(entry[1], Rewrite) else 0, entry[0]))
         self._owners = {id(record): name for name, record in working}
         self._by_op: dict[str, list[Record]] = defaultdict(list)
         for _, record in self.records:

@@ -15,14 +15,14 @@ class CpuGraph(Graph):
     """A partition that the CPU runs, as quantised TOSA."""
 
 
-def partition(graph: Graph, hosted: Container[Node] = ()) -> list[Step]:
+def partition(graph: Graph, cpu_nodes: Container[Node] = ()) -> list[Step]:
     """The steps in order. A graph without CPU work is one partition with the graph's own inputs and outputs.
 
-    The CPU has the PyTorch calls that are left, and the `hosted` nodes.
+    The CPU has the PyTorch calls that are left, and the `cpu_nodes` nodes.
     """
 
     def on_cpu(node: Node) -> bool:
-        return runs_on_cpu(node) or node in hosted
+        return runs_on_cpu(node) or node in cpu_nodes
 
     nodes = [node for node in graph.nodes() if not node.is_constant]
     if not any(map(on_cpu, nodes)):

@@ -5,7 +5,7 @@ from dataclasses import replace
 from ..frontend.program import Program
 from ..ir.dtypes import DType
 from ..ir.graph import INPUT, Graph, Node, rewired
-from ..passes.lower.editor import Editor
+from ..passes.lower.context import PassContext
 from ..tosa.builder import Builder
 from .convert.operators import Quantised
 
@@ -13,7 +13,7 @@ _CHANNELS_LAST, _CHANNELS_FIRST = (0, 2, 3, 1), (0, 3, 1, 2)
 
 
 def with_edges(
-    quantised: Quantised, part: Graph, whole: Graph, program: Program, editor: Editor, layout: str
+    quantised: Quantised, part: Graph, whole: Graph, program: Program, context: PassContext, layout: str
 ) -> Quantised:
     """The partition with channels last on the model's own ports if that is asked for, and uint8 ports in bytes."""
     given, returned = whole.inputs[: len(program.input_names)], whole.outputs[: len(program.output_names)]
@@ -21,7 +21,7 @@ def with_edges(
     old = quantised.graph
     input_axes = [_CHANNELS_LAST if node in nhwc else None for node in part.inputs]
     output_axes = [_CHANNELS_LAST if node in nhwc else None for node in part.outputs]
-    has_bytes = "INT" in editor.target.features
+    has_bytes = "INT" in context.target.features
     takes_bytes = [has_bytes and each for each in _are_uint8(part.inputs, whole.inputs, program.graph.inputs)]
     gives_bytes = [has_bytes and each for each in _are_uint8(part.outputs, whole.outputs, program.graph.outputs)]
     if not any((*input_axes, *output_axes, *takes_bytes, *gives_bytes)):
@@ -29,7 +29,7 @@ def with_edges(
     inputs: list[Node] = []
     new: dict[Node, Node] = {}
     for node, axes, is_bytes in zip(old.inputs, input_axes, takes_bytes, strict=True):
-        b = editor.builder(node.origin)
+        b = context.builder(node.origin)
         shape = tuple(node.shape[axis] for axis in axes) if axes else node.shape
         x = Node(INPUT, (), shape, DType.INT8 if is_bytes else node.dtype, origin=node.origin)
         inputs.append(x)
@@ -37,7 +37,7 @@ def with_edges(
         new[node] = b.transpose(x, _CHANNELS_FIRST) if axes else x
     outputs = []
     for node, x, axes, is_bytes in zip(old.outputs, rewired(old, new), output_axes, gives_bytes, strict=True):
-        b = editor.builder(node.origin)
+        b = context.builder(node.origin)
         x = _low_byte(b, x) if is_bytes else x
         outputs.append(b.transpose(x, axes) if axes else x)
     return replace(

@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from ..artifact.manifest import system_of
+
 
 def size(count: int) -> str:
     return f"{count / 2**20:.2f} MiB" if count >= 2**20 else f"{count / 2**10:.1f} KiB"
@@ -49,12 +51,6 @@ def requirements(report: Mapping[str, Any], formats: Iterable[str]) -> list[str]
 
 def estimate(report: Mapping[str, Any]) -> str:
     return f"{report['estimator']}'s estimate"
-
-
-def system_of(report: Mapping[str, Any]) -> Mapping[str, Any]:
-    """What the back end says of the memories around the target."""
-    system: Mapping[str, Any] = report.get("system", report.get("board", {}))
-    return system
 
 
 def milliseconds(count: float) -> str:

@@ -138,8 +138,8 @@ def _calls(graph: Graph) -> list[Origin]:
 
 def _on_cpu(assembly: Assembly) -> list[Origin]:
     """The calls that the CPU does all or some of."""
-    hosted = {node for part in assembly.cpu_parts for node in part.source.nodes() if not node.is_constant}
-    layers = dict.fromkeys(node.origin for node in assembly.graph.nodes() if node in hosted and node.origin.op)
+    cpu_nodes = {node for part in assembly.cpu_parts for node in part.source.nodes() if not node.is_constant}
+    layers = dict.fromkeys(node.origin for node in assembly.graph.nodes() if node in cpu_nodes and node.origin.op)
     return [*_calls(assembly.graph), *layers]
 
 

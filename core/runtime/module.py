@@ -38,7 +38,7 @@ from .methods import in_method, in_turns
 from .programs import ImportedMethod, import_methods
 from .recordings import states, with_long_runs, with_quiet_copies
 from .selfcheck import Calls, Rows, SelfCheck
-from .use import Use, record, sources_of
+from .use import RecordedCalls, record, sources_of
 
 T = TypeVar("T")
 
@@ -107,6 +107,9 @@ def import_module(
     programs = {name: method.program for name, method in methods.items() if families[name] in wanted}
     if hop := request.recipe.options.hop_along():
         require_window(list(programs.values()), *hop)
+    for program in programs.values() if len(programs) > 1 else ():
+        for node in program.graph.inputs[len(program.input_names) :]:
+            node.attrs["is_shared_state"] = True  # A visitor may update it in place.
     if len(methods) == 1 and not callable(source):
         ((name, method),) = methods.items()
         source = _samples_of(name, method, source)
@@ -191,7 +194,7 @@ def _check_of_several(
     if callable(source) or columns.keys() < methods.keys() or any(each.program.state for each in methods.values()):
         use = record(methods, wanted, source if callable(source) else columns, options)
     else:
-        use = Use(columns, in_turns({name: len(data) for name, data in given.items()}))
+        use = RecordedCalls(columns, in_turns({name: len(data) for name, data in given.items()}))
     calls = {}
     for name, recorded in use.samples.items():
         program, count = methods[name].program, len(methods[name].program.input_names)

@@ -10,19 +10,19 @@ from ..data.samples import Samples
 from ..errors import ArmpipeError
 from ..frontend.program import Program
 from ..ir.graph import Graph, Node, Origin, runs_on_cpu
-from ..passes.lower.editor import Editor
+from ..passes.lower.context import PassContext
 from ..passes.lower.pinning import lower_with_pins
 from ..passes.optimise.stage import optimise
 from ..passes.partition import CpuGraph
 from ..quantise.calibrate.masks import with_masks_in_use
+from ..quantise.choosing import choose_encodings
 from ..quantise.compress.fitting import Compressor
 from ..quantise.compress.settings import not_judged
 from ..quantise.config import Schemes
-from ..quantise.plan import Plan as Encodings
-from ..quantise.planner import make_plans
-from ..quantise.prepare import Calibrated, Subject, calibrate_together
+from ..quantise.encodings import Encodings
+from ..quantise.prepare import Calibrated, CalibrationInput, calibrate_together
 from ..quantise.prequantised import require_scales
-from ..quantise.twins import Twins
+from ..quantise.tied import TiedLayers
 from .module import Module
 from .port_forms import with_port_forms
 
@@ -35,7 +35,7 @@ class Prepared:
 
     program: Program  # With its ports in their forms.
     graph: Graph
-    editor: Editor
+    context: PassContext
     cpu: Target | None
     reasons: Mapping[Origin, str] = field(default_factory=dict)  # Why each layer on the CPU is there.
     declined: frozenset[Origin] = frozenset()  # Those of them that nobody chose to put there.
@@ -43,15 +43,11 @@ class Prepared:
     calibrated: Calibrated | None = None
     encodings: Encodings | None = None
 
-    @property
-    def shares_weights(self) -> bool:
-        return self.editor.target.shares_weights
-
     def cpu_nodes(self) -> frozenset[Node]:
         return frozenset(node for node in self.graph.nodes() if node.origin in self.lowered_for_cpu)
 
-    def editor_for(self, part: Graph) -> Editor:
-        return Editor(self.cpu, self.editor.registry) if self.cpu and isinstance(part, CpuGraph) else self.editor
+    def context_for(self, part: Graph) -> PassContext:
+        return PassContext(self.cpu, self.context.registry) if self.cpu and isinstance(part, CpuGraph) else self.context
 
 
 Methods = dict[str, Prepared]
@@ -73,19 +69,19 @@ def lowered_method(module: Module, plan: Plan, name: str) -> Prepared:
     def lower() -> Prepared:
         request, cpu = module.request, module.cpu
         shares_state = len(module.programs) > 1 and any(each.state for each in module.programs.values())
-        editor = Editor(replace(request.target, shares_state=shares_state), request.plugins)
+        context = PassContext(request.target, request.plugins, shares_state)
 
         def fallback(call: Node) -> Target | None:
             return None if not cpu or call.origin in in_float or request.plugins.kernels(call.op, cpu) else cpu
 
         with module.progress.stage("lowering"):
-            graph, reasons = lower_with_pins(module.shown("import", program.graph), editor, on_cpu, pins, fallback)
+            graph, reasons = lower_with_pins(module.shown("import", program.graph), context, on_cpu, pins, fallback)
         if recipe.options.strict and reasons:
             layers = "".join(f"\n  {origin}: {reason}" for origin, reason in reasons.items())
             raise ArmpipeError(f"--strict: these layers cannot run on {request.target.name}:{layers}\n{_WAY_FORWARD}")
         calls = {node.origin for node in graph.nodes() if runs_on_cpu(node)}
         places = frozenset(reasons.keys() - chosen.keys()), frozenset(reasons.keys() - calls)
-        return Prepared(program, module.shown("lower", graph), editor, request.host, reasons, *places)
+        return Prepared(program, module.shown("lower", graph), context, request.host, reasons, *places)
 
     inputs = forms, tuple(on_cpu.items()), frozenset(in_float), tuple((x, repr(pin)) for x, pin in pins.items())
     return module.cached(f"lower {name}", inputs, lower)
@@ -93,7 +89,7 @@ def lowered_method(module: Module, plan: Plan, name: str) -> Prepared:
 
 def optimised(module: Module, methods: Methods) -> Methods:
     def run(method: Prepared) -> Prepared:
-        return replace(method, graph=module.shown("optimise", optimise(method.graph, method.editor)))
+        return replace(method, graph=module.shown("optimise", optimise(method.graph, method.context)))
 
     return module.each(lambda name: module.cached(f"optimise {name}", methods[name], partial(run, methods[name])))
 
@@ -102,7 +98,7 @@ def compressors(module: Module, methods: Methods) -> dict[str, Compressor]:
     """Of optimised methods."""
 
     def of(name: str) -> Compressor:
-        return Compressor(methods[name].graph, _samples(module, name, methods[name], True), methods[name].editor)
+        return Compressor(methods[name].graph, _samples(module, name, methods[name], True), methods[name].context)
 
     return module.each(lambda name: module.cached(f"compress {name}", methods[name], partial(of, name)))
 
@@ -118,23 +114,23 @@ def calibrated(module: Module, plan: Plan, methods: Methods) -> Methods:
     fits = compressors(module, methods) if recipe.is_compressed else {}
     choices = {name: compressor.choices(schemes[name]) for name, compressor in fits.items()}
 
-    def subject(name: str) -> Subject:
+    def subject(name: str) -> CalibrationInput:
         method = methods[name]
         graph = fits[name].compressed(choices[name]) if fits else method.graph
         fillers = {part.output: part.filler for part in module.parts[name] if part.filler and not method.program.pieces}
-        return Subject(
+        return CalibrationInput(
             graph, _samples(module, name, method, bool(fits)), schemes[name], len(method.program.state), fillers
         )
 
     def calibrate() -> Methods:
         with module.progress.stage("calibrating"):
             subjects = list(module.each(subject).values())
-            editor = next(iter(methods.values())).editor
-            has_copies = bool(Twins([each.graph for each in subjects]).copies)
-            editor = Editor(replace(editor.target, shares_weights=has_copies), editor.registry)
-            results = zip(methods.items(), calibrate_together(subjects, editor), strict=True)
+            context = next(iter(methods.values())).context
+            has_copies = bool(TiedLayers([each.graph for each in subjects]).copies)
+            context = PassContext(context.target, context.registry, context.shares_state, has_copies)
+            results = zip(methods.items(), calibrate_together(subjects, context), strict=True)
         return {
-            name: replace(method, graph=module.shown("calibrate", each.graph), editor=editor, calibrated=each)
+            name: replace(method, graph=module.shown("calibrate", each.graph), context=context, calibrated=each)
             for (name, method), each in results
         }
 
@@ -160,7 +156,7 @@ def encoded(plan: Plan, methods: Methods) -> Methods:
     given = [(each.calibrated, Schemes(plan.recipe, each.program)) for each in methods.values() if each.calibrated]
     if not given:
         return methods
-    encodings = make_plans(given, next(iter(methods.values())).editor.target)
+    encodings = choose_encodings(given, next(iter(methods.values())).context.target)
     return {
         name: replace(method, encodings=own) for (name, method), own in zip(methods.items(), encodings, strict=True)
     }

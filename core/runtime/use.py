@@ -21,7 +21,7 @@ from .programs import ImportedMethod
 
 
 @dataclass(frozen=True)
-class Use:
+class RecordedCalls:
     samples: dict[str, Samples]  # Of each method: its inputs, then its state.
     sessions: list[list[Call]]  # Each starts from a reset. They may also call methods that are not to be compiled.
 
@@ -72,7 +72,7 @@ class FloatMethods:
                 with in_method(name):
                     self._run(name, [column[index, ...] for column in given[name]])
 
-    def _use(self, wanted: Collection[str]) -> Use:
+    def _use(self, wanted: Collection[str]) -> RecordedCalls:
         if idle := [name for name in wanted if not self._counts[name]]:
             raise ArmpipeError(
                 f"calibration has no call of {', '.join(idle)}; give every method samples, or choose with --method"
@@ -86,7 +86,7 @@ class FloatMethods:
             if name in wanted
         }
         sessions = [session for session in self._sessions if any(name in wanted for name, _ in session)]
-        return Use(columns, sessions)
+        return RecordedCalls(columns, sessions)
 
 
 def record(
@@ -94,7 +94,7 @@ def record(
     wanted: Collection[str],
     source: Callable[[FloatMethods], object] | Mapping[str, Samples],
     options: Options,
-) -> Use:
+) -> RecordedCalls:
     """`source` is a function of the float model, or each method's samples, which then take turns."""
     with ExitStack() as stack:
         model = FloatMethods(methods, options, stack)

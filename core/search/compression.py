@@ -24,7 +24,7 @@ def path(module: Module, before: Trial, quick: Callable[[Plan], Trial]) -> Path:
     merged: dict[tuple[str, str], Technique] = {}
     for name, own in encodings.items():
         # Methods would each refit a layer that they share, and so stop sharing it.
-        structure = None if methods[name].shares_weights else fits[name]
+        structure = None if methods[name].context.shares_weights else fits[name]
         for each in techniques.of(own, Schemes(start.recipe, methods[name].program), structure):
             if (first := merged.setdefault((each.call, each.setting), each)) is not each:
                 first.noises = {value: noise + each.noises.get(value, 0) for value, noise in first.noises.items()}

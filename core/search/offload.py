@@ -8,9 +8,7 @@ from typing import Any
 
 from ..artifact.assemble import Assembly, Part, plain_port
 from ..artifact.firmware.host import Host
-from ..artifact.firmware.schedule import HAND_OVER_CYCLES
 from ..config.options import Options
-from ..config.targets import Target
 from ..errors import Rejected
 from ..extension.records.backends import Estimate
 from ..extension.records.formats import CpuStep
@@ -30,9 +28,6 @@ Price = Callable[[Graph], Estimate]  # Of a partition by itself, on the CPU if i
 REASON = "it is cheaper there, by estimate"
 _ELEMENTS_A_CYCLE = 16  # No CPU is faster, so a layer that the NPU does at this rate need not be priced.
 _FAR_FASTER, _FAR_FEWER = 4, 1_000_000  # Times, and cycles: what makes a mixed build worth having unasked.
-_MOST_PASSES = 300
-_MACS_A_BYTE = 16  # For so many multipliers, an NPU's ports move about a byte a cycle.
-_NO_PASS = ("tosa.RESHAPE", "tosa.RESCALE", "tosa.CLAMP")  # As a rule.
 _VIEWS = ("tosa.RESHAPE", "tosa.TRANSPOSE")
 
 
@@ -45,14 +40,27 @@ def moved_calls(module: Module, trials: Trials) -> Move | None:
             method = trials(trials.start, Fidelity.DRAFT).methods[name]
             price, options = partial(_price, module, method), request.recipe.options
             with suppress(Rejected):
-                found[name] = _cheaper_calls(method.program.graph, method.graph, host, price, options)
+                found[name] = _cheaper_calls(
+                    method.program.graph,
+                    method.graph,
+                    host,
+                    price,
+                    options,
+                    request.target.capabilities.hand_over_cycles,
+                )
     return Move(placements={name: {"cheaper": own} for name, own in found.items()}) if any(found.values()) else None
 
 
 def moved_nodes(module: Module, trial: Trial) -> Move | None:
     """Parts of the quantised graph that the CPU's back end does better."""
     found = {
-        name: frozenset(_cheaper_nodes(assembly, partial(_price, module, trial.methods[name])))
+        name: frozenset(
+            _cheaper_nodes(
+                assembly,
+                partial(_price, module, trial.methods[name]),
+                module.request.target.capabilities.hand_over_cycles,
+            )
+        )
         for name, assembly in trial.assemblies.items()
         if "hop" not in assembly.manifest  # Its layers would be priced for the whole window.
     }
@@ -62,12 +70,15 @@ def moved_nodes(module: Module, trial: Trial) -> Move | None:
 def _price(module: Module, method: Prepared, source: Graph) -> Estimate:
     (part,) = quantised(module, method, [source])
     assert isinstance(part, Part)
-    target, quick = method.editor_for(source).target, module.request.recipe.options.quickest()
-    rough = rough_estimate(legalised(module, method, part).finished, target)
+    target, quick = method.context_for(source).target, module.request.recipe.options.quickest()
+    guess = module.request.plugins.backend(target).rough_estimate
+    rough = guess(legalised(module, method, part).finished, target) if guess else None
     return rough or compiled(module, method, part, quick, None).compiled.estimate or Estimate(0, 0, 0)
 
 
-def _cheaper_calls(source: Graph, lowered: Graph, host: Host, price: Price, options: Options) -> dict[Origin, str]:
+def _cheaper_calls(
+    source: Graph, lowered: Graph, host: Host, price: Price, options: Options, hand_over: int
+) -> dict[Origin, str]:
     """The PyTorch calls whose own kernels beat what they were lowered to, or that do not fit the RAM that way.
 
     Unless the user names the CPU, a call must be far slower on the NPU.
@@ -80,15 +91,18 @@ def _cheaper_calls(source: Graph, lowered: Graph, host: Host, price: Price, opti
             continue
         routine, work = host.work(_as_step(call, readers[call]), lambda _: None).routine, sum(map(_work, nodes))
         # An NPU does about an element a cycle.
-        if not routine or work < max(routine.cycles, HAND_OVER_CYCLES, 0 if options.ram else least):
+        if not routine or work < max(routine.cycles, hand_over, 0 if options.ram else least):
             continue
-        on_cpu, on_npu = routine.cycles + _hand_over(call.inputs), price(Graph(*ends(nodes, users, lowered.outputs)))
+        on_cpu, on_npu = (
+            routine.cycles + hand_over + _copies(call.inputs),
+            price(Graph(*ends(nodes, users, lowered.outputs))),
+        )
         if on_npu.cycles > max(factor * on_cpu, on_cpu + least) or on_npu.ram_bytes > options.budgets()[0]:
             found[call.origin] = f"{REASON}: {on_cpu:,} cycles against {on_npu.cycles:,}. --strict keeps it on the NPU"
     return found
 
 
-def _cheaper_nodes(assembly: Assembly, price: Price) -> set[Node]:
+def _cheaper_nodes(assembly: Assembly, price: Price, hand_over: int) -> set[Node]:
     """Whole layers, the products in them, and partitions too small for their hand-over.
 
     Layers with weights stay: they wait on flash, which the CPU's estimate knows nothing of.
@@ -97,11 +111,11 @@ def _cheaper_nodes(assembly: Assembly, price: Price) -> set[Node]:
     for part in assembly.parts:
         nodes = [node for node in part.source.nodes() if not node.is_constant]
         cycles = part.compiled.estimate.cycles if part.compiled.estimate else 0
-        if len(assembly.steps) > 1 and savings.saving(nodes, cycles + HAND_OVER_CYCLES) > 0:
+        if len(assembly.steps) > 1 and savings.saving(nodes, cycles + hand_over) > 0:
             moved.update(nodes)
     layers = _by_layer(node for part in assembly.parts for node in part.source.nodes())
     for origin, cycles in _spent(assembly).items():
-        if cycles > HAND_OVER_CYCLES and (nodes := layers.get(origin, [])):
+        if cycles > hand_over and (nodes := layers.get(origin, [])):
             products = [savings.with_views(node) for node in nodes if node.op == "tosa.MATMUL"]
             choices = [
                 (savings.saving(nodes, cycles), nodes),
@@ -109,17 +123,8 @@ def _cheaper_nodes(assembly: Assembly, price: Price) -> set[Node]:
             ]
             saving, best = max(choices, key=lambda choice: choice[0])
             inputs, outputs = ends(best, savings.users, assembly.graph.outputs)
-            moved.update(best if saving > _hand_over(inputs + outputs) else ())
+            moved.update(best if saving > hand_over + _copies(inputs + outputs) else ())
     return moved
-
-
-def rough_estimate(finished: Graph, target: Target) -> Estimate | None:
-    """For a layer of so many passes that its back end could take minutes over it: the time that their bytes take."""
-    passes = [node for node in finished.nodes() if not node.is_constant and node.op not in _NO_PASS]
-    if not target.is_npu or len(passes) <= _MOST_PASSES:
-        return None
-    moved = [sum(x.size * x.dtype.bits // 8 for x in (node, *node.inputs)) for node in passes]
-    return Estimate(sum(moved) * _MACS_A_BYTE // target.macs, max(moved), 0)
 
 
 class _Savings:
@@ -172,8 +177,8 @@ def _work(node: Node) -> int:
     return 0 if node.op in _VIEWS or node.op.startswith("prim.") else node.size
 
 
-def _hand_over(crossing: Sequence[Node]) -> int:
-    return HAND_OVER_CYCLES + sum(node.size for node in crossing if not node.is_constant) // 2
+def _copies(crossing: Sequence[Node]) -> int:
+    return sum(node.size for node in crossing if not node.is_constant) // 2
 
 
 def _spent(assembly: Assembly) -> Counter[Origin]:

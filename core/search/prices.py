@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from ..passes.optimise.algebra import has_fixed_weights
-from ..quantise.plan import Plan as Encodings
+from ..quantise.encodings import Encodings
 from .techniques import ACTIVATIONS, CHANNELS, INT4_STEP, RANK, SPARSITY, STEP, Technique
 
 Choices = dict[Technique, Any]  # The value of each setting that is made.
@@ -55,10 +55,12 @@ class Prices:
             for call in _calls(each):
                 self._touching[call].append(each)
         self._weights: dict[str, _Weights] = defaultdict(_Weights)
-        layers = ((plan, node) for plan in methods for node in plan.users if has_fixed_weights(node))
-        for plan, conv in {plan.weights[node.inputs[1]]: (plan, node) for plan, node in layers}.values():
-            own, codes = self._weights[conv.origin.name], plan.weights[conv.inputs[1]].matrix
-            spread = float(np.std(codes / np.maximum(plan.weight_scales(conv), 1e-30)[:, None]))
+        layers = ((encodings, node) for encodings in methods for node in encodings.users if has_fixed_weights(node))
+        for encodings, conv in {
+            encodings.weights[node.inputs[1]]: (encodings, node) for encodings, node in layers
+        }.values():
+            own, codes = self._weights[conv.origin.name], encodings.weights[conv.inputs[1]].matrix
+            spread = float(np.std(codes / np.maximum(encodings.weight_scales(conv), 1e-30)[:, None]))
             own.count, own.channels = own.count + codes.size, own.channels + conv.shape[-1]
             own.bits = math.log2(1 + spread * math.sqrt(2 * math.pi * math.e))
         self._totals = np.array([sum(before.values()), flash], float)

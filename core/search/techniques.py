@@ -17,7 +17,7 @@ from ..quantise.calibrate import sensitivity
 from ..quantise.compress import channels, regression
 from ..quantise.compress.fitting import Compressor
 from ..quantise.config import Schemes
-from ..quantise.plan import Plan as Encodings
+from ..quantise.encodings import Encodings
 from ..quantise.precision.attribution import attribute, energy
 from ..tosa.evaluate import evaluate, to_torch
 
@@ -59,12 +59,12 @@ def of(in_8_bits: Encodings, schemes: Schemes, compressor: Compressor | None) ->
     return [each for each in found if each.noises and each.call in free and set(each.reads) <= free]
 
 
-def _of_precision(plan: Encodings, schemes: Schemes) -> Iterator[Technique]:
-    noises = attribute(plan, lambda *_: [])
+def _of_precision(encodings: Encodings, schemes: Schemes) -> Iterator[Technique]:
+    noises = attribute(encodings, lambda *_: [])
     found: dict[tuple[str, str], Technique] = {}
     for conv, noise in noises.weights.items():
         name, scheme = conv.origin.name, schemes(conv.origin)
-        if conv.inputs[1].size >= _FEWEST_WEIGHTS and conv not in plan.precisions.wide_range.filter_banks:
+        if conv.inputs[1].size >= _FEWEST_WEIGHTS and conv not in encodings.precisions.wide_range.filter_banks:
             for step in _STEPS if scheme.weights is DType.INT8 else ():
                 found.setdefault((name, STEP), Technique(name, STEP)).noises[step] += noise * (step**2 - 1)
         if scheme.activations is DType.INT16 and not schemes.sets(ACTIVATIONS, conv.origin):

@@ -11,7 +11,7 @@ from torch import Tensor
 from ..config.plan import Plan
 from ..ir.dtypes import DType
 from ..ir.graph import Node
-from ..quantise.plan import Plan as Encodings
+from ..quantise.encodings import Encodings
 from ..quantise.precision.attribution import attribute
 from ..quantise.sharing import only_selects
 from ..runtime.accuracy.parts import OutputPart, Purpose

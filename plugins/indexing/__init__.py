@@ -127,7 +127,9 @@ def as_frames(b: api.Builder, index: api.Array, new: api.Node) -> api.Node | Non
 
 def is_written_in_place(b: api.Builder, x: api.Node, rows: api.Node, index: api.Node, new: api.Node) -> bool:
     """A U85 writes only the new rows of a cache. PyTorch defines no result either if different rows share an index."""
-    is_cache = b.target.shares_state and x.op == "prim.INPUT" and x.dtype.is_float and not index.is_constant
+    is_cache = (
+        x.op == "prim.INPUT" and x.attrs.get("is_shared_state", False) and x.dtype.is_float and not index.is_constant
+    )
     return is_cache and b.target.matches((api.U85,)) and not new.is_constant and index.shape[1] <= rows.shape[1]
 
 

@@ -11,7 +11,7 @@ from armpipe.passes.legalise.finishing import finish
 from armpipe.runtime.accuracy.sqnr import sqnr
 from armpipe_plugins.backends.ethos_u.executor import StreamError
 from armpipe_plugins.backends.ethos_u.legalise import casts
-from graphs import INT8, INT16, INT32, builder, editor, graph_of, stream_is_right, tensor
+from graphs import INT8, INT16, INT32, builder, context, graph_of, stream_is_right, tensor
 from helpers import U55, U85, check, compiled, expected
 
 
@@ -46,7 +46,7 @@ def test_a_graph_is_wrong_without_its_rule_and_right_with_it(rule, outputs, targ
 def test_a_narrowing_cast_saturates_without_its_rule(wide, narrow):
     graph = graph_of(builder().op("CAST", tensor(wide, 2, 64), dtype=narrow))
     assert stream_is_right(graph, U85) and not stream_is_right(graph, U55)
-    assert stream_is_right(finish(graph, editor(U55)), U55)
+    assert stream_is_right(finish(graph, context(U55)), U55)
 
 
 @pytest.mark.parametrize("target", EVERY)

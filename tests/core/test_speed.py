@@ -10,7 +10,7 @@ from torch import nn
 
 import armpipe
 from armpipe import ArmpipeError
-from armpipe.passes.lower.editor import Editor
+from armpipe.passes.lower.context import PassContext
 from armpipe.runtime.accuracy.sqnr import sqnr
 from armpipe_plugins.backends.ethos_u.tune.search import tune
 from graphs import INT8, builder, convolved, graph_of, job, tensor
@@ -88,13 +88,13 @@ def padded_average():
     ],
 )
 def test_a_rewrite_that_the_benchmarks_barely_use_saves_cycles(rewrite, make, shape, target, monkeypatch):
-    model, x, find = make(), normal(*shape, samples=8), Editor.plugin_rewrites
+    model, x, find = make(), normal(*shape, samples=8), PassContext.plugin_rewrites
     cycles = check(model, x, target=target, db=28).report["cycles"]
 
-    def others(editor, **kind):
-        return [each for each in find(editor, **kind) if not each.name.endswith(rewrite)]
+    def others(context, **kind):
+        return [each for each in find(context, **kind) if not each.name.endswith(rewrite)]
 
-    monkeypatch.setattr(Editor, "plugin_rewrites", others)
+    monkeypatch.setattr(PassContext, "plugin_rewrites", others)
     assert cycles < 0.8 * compiled(model, x, target=target).report["cycles"]
 
 

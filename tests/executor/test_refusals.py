@@ -7,7 +7,7 @@ from functools import cache
 import numpy as np
 import pytest
 
-from armpipe_plugins.backends.ethos_u.executor import Program, StreamError, run_archive
+from armpipe_plugins.backends.ethos_u.executor import CommandStream, StreamError, run_archive
 
 from . import cases
 from .compiling import arrays, compiled
@@ -80,7 +80,7 @@ def test_a_wrong_command_is_named(accelerator, code, word, message):
 
 def test_an_arena_that_is_too_small(accelerator):
     entries, _ = built(accelerator)
-    program = Program(entries["cmd_data"].tobytes())
+    program = CommandStream(entries["cmd_data"].tobytes())
     assert program.accelerator == accelerator
     weights, arena = stored(accelerator, "weight_data")[None], np.zeros((1, entries["scratch_size"]), np.uint8)
     program.run({0: weights, 1: arena})
@@ -94,7 +94,7 @@ def test_every_truncated_stream(accelerator):
     commands = stored(accelerator, "cmd_data").tobytes()
     for length in range(len(commands)):
         with pytest.raises(StreamError):
-            Program(commands[:length])
+            CommandStream(commands[:length])
 
 
 def test_a_damaged_archive(accelerator):

@@ -108,15 +108,17 @@ def _interpolated(table, x, knot, phase=0):
 def _grids_and_steps(graph, quantisers):
     grids, steps = {}, {}
     for quantiser in quantisers:
-        plan = quantiser.plan
+        encodings = quantiser.encodings
         for node, value in (*quantiser.results.items(), *((node, x) for (node, _), x in quantiser.held.items())):
             is_stored = value.node.dtype in (DType.INT8, DType.INT16)
-            grids.setdefault(node, []).append(value.qparams if is_stored else plan.qparams(node, DType.INT16))
+            grids.setdefault(node, []).append(value.qparams if is_stored else encodings.qparams(node, DType.INT16))
         for conv in filter(has_fixed_weights, quantiser.results):
-            weight, scales = conv.inputs[1], torch.as_tensor(plan.weight_scales(conv), dtype=torch.float32)
+            weight, scales = conv.inputs[1], torch.as_tensor(encodings.weight_scales(conv), dtype=torch.float32)
             is_depthwise = conv.op == "tosa.DEPTHWISE_CONV2D"
             steps[weight] = scales.reshape(weight.shape[2:] if is_depthwise else (-1, *(1,) * (weight.rank - 1)))
-            if (hessian := plan.weights[weight].hessian) is not None:  # The bias makes up for the weights' mean error.
+            if (
+                hessian := encodings.weights[weight].hessian
+            ) is not None:  # The bias makes up for the weights' mean error.
                 means = np.linalg.norm(hessian.mean.reshape(weight.shape[2] if is_depthwise else 1, -1), axis=1)
                 steps[conv.inputs[2]] = (
                     scales.reshape(len(means), -1) * torch.tensor(means).float()[:, None]

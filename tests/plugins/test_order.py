@@ -28,7 +28,7 @@ def test_first_party_rivals_state_their_order():
     ]
     assert len(rivals) > 30
     for (plugin, rule), (other_plugin, other) in rivals:
-        assert None not in (rule.priority, other.priority), (rule.name, other.name)
+        assert 500 not in (rule.priority, other.priority), (rule.name, other.name)
         assert plugin == other_plugin or rule.priority != other.priority, (rule.name, other.name)
 
 
@@ -62,9 +62,9 @@ def sees_padding(module, **keywords):
     return any(seen)
 
 
-@pytest.mark.parametrize(("module", "is_first"), [("acme", True), ("armpipe_extras", True), ("zebra", False)])
-def test_a_plugin_that_states_no_priority_goes_by_its_name(module, is_first):
-    assert sees_padding(module) == is_first
+@pytest.mark.parametrize("module", ["acme", "zebra"])
+def test_a_plugin_that_states_no_priority_has_the_same_place_whatever_its_name(module):
+    assert sees_padding(module) == sees_padding("acme", priority=500)
 
 
 @pytest.mark.parametrize(("module", "priority", "is_first"), [("acme", 0, False), ("zebra", 1000, True)])

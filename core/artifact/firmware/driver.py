@@ -4,9 +4,8 @@ from collections.abc import Mapping
 from typing import Any, TypedDict
 
 from ...extension.records.backends import Backend, Board
-from ...report.summary import system_of
 from ...runtime.execution import stored_partitions
-from ..manifest import Manifest
+from ..manifest import Manifest, system_of
 
 
 class Driver(TypedDict):

@@ -69,12 +69,12 @@ class Host:
         """A stored PyTorch call as TOSA in float32."""
         from ...frontend.calls import Slot  # These import torch.
         from ...passes.legalise.finishing import finish
-        from ...passes.lower.editor import Editor
+        from ...passes.lower.context import PassContext
         from ...passes.lower.visiting import lower
         from ...passes.optimise.stage import optimise
 
         origin, target = Origin(step.layer, step.op.rpartition(".")[0]), self._required()
-        editor = Editor(replace(target, features=target.features | {"FP"}), self.plugins)
+        context = PassContext(replace(target, features=target.features | {"FP"}), self.plugins)
         self.plugins.register_custom_operators()
         inputs = [Node(INPUT, (), port.shape, port.model_dtype, origin=origin) for port in step.inputs]
         operands = tuple(
@@ -83,10 +83,10 @@ class Host:
         )
         arguments = {name: restored(value, Slot) for name, value in stored["arguments"].items()}
         source = Graph(inputs, _results(step, operands, {"arguments": arguments}, origin))
-        graph, reasons = lower(source, editor.target, self.plugins, {})
+        graph, reasons = lower(source, context.target, self.plugins, {})
         if reasons:
             raise Rejected(reasons)
-        return finish(optimise(graph, editor), editor)
+        return finish(optimise(graph, context), context)
 
     def _required(self) -> Target:
         if not self.target:

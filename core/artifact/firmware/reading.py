@@ -16,12 +16,12 @@ from ...ir.dtypes import Array
 from ...ir.graph import Graph
 from ...ir.guards import Term
 from ...ir.ports import Port
-from ...report.feeding import about
 from ...runtime import runner
 from ...runtime.execution import stored_partitions
 from ...runtime.methods import files_of, methods_of
 from ..manifest import Manifest, partition_index, restored
 from .driver import definitions
+from .feeding import about
 from .golden import golden_calls
 from .host import Host
 from .names import identifier

@@ -14,8 +14,6 @@ from .host import Host
 # Estimates, from the instructions of the loops that firmware has for them.
 _BYTES_A_CYCLE = 2  # Of a copy.
 _CYCLES_A_CONVERSION = 16  # Of one element to another scale, type or order of axes.
-# Reserving the driver, starting a job, its interrupt, and cleaning and invalidating a data cache of 32 KiB.
-HAND_OVER_CYCLES = 6000
 
 
 def form(port: Port) -> Port:
@@ -205,7 +203,7 @@ class _Layout:
             buffers |= {x: self.buffer(x) for x in (*task.inputs, *task.outputs) if x and x not in buffers}
             inputs, outputs = (tuple(buffers[place] for place in side) for side in (task.inputs, task.outputs))
             if isinstance(task.step, NpuStep):
-                cycles, jobs = HAND_OVER_CYCLES * bool(jobs), jobs + 1  # Every model has the first.
+                cycles, jobs = task.step.hand_over_cycles * bool(jobs), jobs + 1  # Every model has the first.
             elif task.step:
                 cycles = task.routine.cycles if task.routine else 0
             elif not (cycles := _copy_cycles(*filter(None, (*inputs, *outputs)))):

@@ -48,6 +48,14 @@ class Job(Protocol):
     target: Target
     options: Options
 
+    @property
+    def shares_state(self) -> bool:
+        """Whether this is one of several methods, which update one state in place."""
+
+    @property
+    def shares_weights(self) -> bool:
+        """Whether it has layers in common with other methods."""
+
     def named(self, graph: Graph) -> tuple[Graph, dict[Node, str]]:
         """A form of the partition, or a part of one, as `write_tosa` takes it."""
 
@@ -166,3 +174,5 @@ class Backend:
     # For a CPU: a finished graph as C, in integers or in float32. It raises `Rejected` for what it has no kernel for.
     # The first target of the first such back end is the CPU beside an NPU, unless the user names another.
     routine: Callable[[Graph, Target], Routine] | None = None
+    # For a graph that `compile` would take minutes over, if all that is wanted is to weigh it against the CPU.
+    rough_estimate: Callable[[Graph, Target], Estimate | None] | None = None

@@ -54,6 +54,7 @@ class NpuStep:
     resident: Resident | None = None  # The faster form of the same job, which the report's figures are for.
     # The same job with its cache at the end of its arena, for a runtime that may be given no fast memory.
     uncached: Callable[[], "NpuStep"] | None = field(default=None, compare=False)
+    hand_over_cycles: int = 0  # What the CPU spends to start it and to take its results.
 
 
 @dataclass(frozen=True)

@@ -60,7 +60,7 @@ class Rewrite(Record):
 
     final: bool = False  # See the finished graph instead, in integers if it is quantised.
     optional: bool = False  # For a final rewrite: keep it only if the back end finds the model cheaper with it.
-    priority: int | None = None  # Of several that apply, the highest wins. Those of armpipe run from 1 to 999.
+    priority: int = 500  # Of several that apply, the highest wins. The core's have 750, and built-in rivals under 500.
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,7 +7,7 @@ import numpy as np
 from ...ir.dtypes import Array, DType
 from ...ir.graph import INPUT, Graph, Node
 from ...tosa.builder import Builder
-from ..lower.editor import Editor
+from ..lower.context import PassContext
 
 BOOL, INT8, INT32 = DType.BOOL, DType.INT8, DType.INT32
 
@@ -15,14 +15,14 @@ _TESTS = {"GREATER": np.greater, "GREATER_EQUAL": np.greater_equal, "EQUAL": np.
 _LARGEST_RESCALED = 1 << 29  # TOSA leaves a RESCALE by one undefined from here on.
 
 
-def booleans_as_bytes(graph: Graph, editor: Editor) -> Graph:
+def booleans_as_bytes(graph: Graph, context: PassContext) -> Graph:
     """The same integer graph without a bool tensor. Bool inputs and outputs become int8."""
     graph = graph.map()
     for node in graph.inputs:
         node.dtype = INT8 if node.dtype is BOOL else node.dtype
 
     def convert(node: Node, operands: tuple[Node, ...]) -> Node | None:
-        b = editor.builder(node.origin)
+        b = context.builder(node.origin)
         if node.op == "tosa.SELECT":
             return b.expand(_select(b, *operands), node.shape)
         if node.dtype is BOOL:

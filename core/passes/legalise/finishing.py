@@ -9,7 +9,7 @@ from ...ir.dtypes import DType
 from ...ir.graph import Graph, Node, Origin
 from ...tosa.builder import Builder
 from ...tosa.operators import MAX_RANK, OPERATORS, Kind
-from ..lower.editor import Editor
+from ..lower.context import PassContext
 from ..optimise import movement, rows
 from ..optimise.dead_channels import without_dead_channels
 from .booleans import booleans_as_bytes
@@ -38,21 +38,23 @@ _REDUCTIONS = [op for op, operator in OPERATORS.items() if operator.kind is Kind
 _RULES = [Rewrite(_REDUCTIONS, one_axis_at_a_time), Rewrite("tosa.RESCALE", merge_exact_rescale), *movement.TIDYING]
 
 
-def finish(graph: Graph, editor: Editor) -> Graph:
+def finish(graph: Graph, context: PassContext) -> Graph:
     """Apply what the target demands. Raises `Rejected` for the layers that it still cannot take."""
-    if editor.target.quantised and not editor.target.shares_weights:  # Methods may leave different channels unread.
-        graph = without_dead_channels(graph, editor)
-    if not editor.target.capabilities.has_bool:
-        graph = booleans_as_bytes(graph, editor)
-    graph = check(with_final_rewrites(graph, editor), editor)
-    if editor.target.capabilities.copies_to_reshape:
-        graph = with_row_shapes(editor, None, graph, None)
-    return graph if editor.target.capabilities.joins_int16 else graph.map(_int16_joined_as_int32)
+    if context.target.quantised and not context.shares_weights:  # Methods may leave different channels unread.
+        graph = without_dead_channels(graph, context)
+    if not context.target.capabilities.has_bool:
+        graph = booleans_as_bytes(graph, context)
+    graph = check(with_final_rewrites(graph, context), context)
+    if context.target.capabilities.copies_to_reshape:
+        graph = with_row_shapes(context, None, graph, None)
+    return graph if context.target.capabilities.joins_int16 else graph.map(_int16_joined_as_int32)
 
 
-def with_row_shapes(editor: Editor, split: rows.Split | None, graph: Graph, layers: Container[Origin] | None) -> Graph:
-    reshaped = rows.reshape_rows(graph, editor, split, lambda origin: layers is None or origin in layers)
-    return with_final_rewrites(reshaped, editor)
+def with_row_shapes(
+    context: PassContext, split: rows.Split | None, graph: Graph, layers: Container[Origin] | None
+) -> Graph:
+    reshaped = rows.reshape_rows(graph, context, split, lambda origin: layers is None or origin in layers)
+    return with_final_rewrites(reshaped, context)
 
 
 def _int16_joined_as_int32(node: Node, operands: tuple[Node, ...]) -> Node | None:
@@ -65,24 +67,24 @@ def _int16_joined_as_int32(node: Node, operands: tuple[Node, ...]) -> Node | Non
     return cast(replace(node, inputs=tuple(cast(x, DType.INT32) for x in operands), dtype=DType.INT32), DType.INT16)
 
 
-def with_final_rewrites(graph: Graph, editor: Editor) -> Graph:
-    return editor.rewrite(graph, [*_RULES, *editor.plugin_rewrites(final=True)])
+def with_final_rewrites(graph: Graph, context: PassContext) -> Graph:
+    return context.rewrite(graph, [*_RULES, *context.plugin_rewrites(final=True)])
 
 
-def check(graph: Graph, editor: Editor) -> Graph:
-    reasons = {node.origin: reason for node in graph.nodes() if (reason := _why_not(node, editor))}
+def check(graph: Graph, context: PassContext) -> Graph:
+    reasons = {node.origin: reason for node in graph.nodes() if (reason := _why_not(node, context))}
     if reasons:
         raise Rejected(reasons)
     return graph
 
 
-def _why_not(node: Node, editor: Editor) -> str | None:
+def _why_not(node: Node, context: PassContext) -> str | None:
     if node.is_constant:
         return None
     if (rank := max(end.rank for end in (node, *node.inputs))) > MAX_RANK:
         return f"it needs a tensor of rank {rank}, and TOSA stops at {MAX_RANK}"
-    for support in editor.registry.find(SupportCheck, node.op, editor.target):
-        with blamed_on(editor.registry.owner(support), node.origin):
+    for support in context.registry.find(SupportCheck, node.op, context.target):
+        with blamed_on(context.registry.owner(support), node.origin):
             if reason := support.function(node):
                 return str(reason)
     return None

@@ -39,7 +39,10 @@ def lower(
     lowering = Lowering(target, registry, source.is_integer)
     reasons: dict[Origin, str] = {}
     values: dict[Node, Any] = {
-        node: Node(INPUT, (), node.shape, lowering.b.held_as(node.dtype), origin=node.origin) for node in source.inputs
+        node: Node(
+            INPUT, (), node.shape, lowering.b.held_as(node.dtype), node.attrs if node.op == INPUT else {}, node.origin
+        )
+        for node in source.inputs
     }
     for node in source.nodes():
         operands = tuple(values[operand] for operand in node.inputs)

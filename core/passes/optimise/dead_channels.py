@@ -11,7 +11,7 @@ import torch
 from ...ir.dtypes import Array
 from ...ir.graph import Graph, Node
 from ...tosa.evaluate import evaluate, torch_type
-from ..lower.editor import Editor
+from ..lower.context import PassContext
 from .channels import CONV, DEPTHWISE, RESCALE, carried, is_dense, reading, writing
 from .movement import is_2_of_4
 from .regions import connected
@@ -20,7 +20,7 @@ _MONOTONIC = (RESCALE, "tosa.CLAMP", "tosa.ADD", "tosa.MAXIMUM", "tosa.MINIMUM")
 _WITHIN_OPERAND = ("tosa.MAX_POOL2D", "tosa.RESHAPE", "tosa.SLICE", "tosa.TRANSPOSE", "tosa.REDUCE_MAX")
 
 
-def without_dead_channels(graph: Graph, editor: Editor) -> Graph:
+def without_dead_channels(graph: Graph, context: PassContext) -> Graph:
     nodes, users = graph.nodes(), graph.users()
     bounds: dict[Node, Array] = {}
     for node in (*graph.inputs, *nodes):
@@ -36,7 +36,7 @@ def without_dead_channels(graph: Graph, editor: Editor) -> Graph:
             inside.issuperset(carried(node)) and all(user in inside for user in users[node] if carried(user))
             for node in group
         )
-        if not is_closed or not inside.isdisjoint(outputs) or not all(_may_drop(user, editor) for _, user in readers):
+        if not is_closed or not inside.isdisjoint(outputs) or not all(_may_drop(user, context) for _, user in readers):
             continue
         is_read = np.zeros(group[0].shape[-1], bool)
         for node, conv in readers:
@@ -45,7 +45,7 @@ def without_dead_channels(graph: Graph, editor: Editor) -> Graph:
         kept |= {} if is_read.all() else dict.fromkeys(group, np.flatnonzero(is_read))
 
     def convert(node: Node, operands: tuple[Node, ...]) -> Node | None:
-        b = editor.builder(node.origin)
+        b = context.builder(node.origin)
         if is_dense(node) and (x := node.inputs[0]) in kept:
             dropped = np.setdiff1d(np.flatnonzero(_folds(node, bounds[x])), kept[x])
             codes = bounds[x][0, dropped] - node.attrs.get("input_zp", 0)
@@ -58,13 +58,13 @@ def without_dead_channels(graph: Graph, editor: Editor) -> Graph:
     return graph.map(convert) if kept else graph
 
 
-def _may_drop(reader: Node, editor: Editor) -> bool:
+def _may_drop(reader: Node, context: PassContext) -> bool:
     """Dropping channels would spoil a pattern of zeros that the hardware skips."""
     if not is_dense(reader) or reader.attrs.get("weight_zp"):
         return False
     weight = reader.inputs[1]
     is_mostly_dead = weight.value.any((0, 1, 2)).mean() <= 0.5
-    return is_mostly_dead or not (editor.target.capabilities.skips_zeros and is_2_of_4(weight))
+    return is_mostly_dead or not (context.target.capabilities.skips_zeros and is_2_of_4(weight))
 
 
 def _rows(conv: Node, kept: dict[Node, Array]) -> Array:

@@ -11,7 +11,7 @@ import numpy as np
 
 from ...ir.graph import Graph, Node, Shape
 from ...tosa.operators import Kind, kind_of
-from ..lower.editor import Editor
+from ..lower.context import PassContext
 from .movement import RESHAPE, TRANSPOSE, moves_nothing
 from .regions import connected
 
@@ -19,7 +19,7 @@ _PER_AXIS = {"start", "size", "padding", "multiples"}
 _ALSO_IN_ANY_ORDER = {"tosa.CONCAT", "tosa.PAD", "tosa.REVERSE", "tosa.SLICE", "tosa.TILE", "prim.BELOW_PEAK"}
 
 
-def choose_layout(graph: Graph, editor: Editor) -> Graph:
+def choose_layout(graph: Graph, context: PassContext) -> Graph:
     """Wrap each region's nodes in transposes to and from its best order. Simplifying then cancels the pairs."""
     users, outputs = graph.users(), set(graph.outputs)
     orders: dict[Node, Shape] = {}
@@ -30,7 +30,7 @@ def choose_layout(graph: Graph, editor: Editor) -> Graph:
     def convert(node: Node, operands: tuple[Node, ...]) -> Node | None:
         if node not in orders:
             return None
-        b, order = editor.builder(node.origin), orders[node]
+        b, order = context.builder(node.origin), orders[node]
         moved = b.like(node, *(b.transpose(operand, order) for operand in operands), **_reordered(node.attrs, order))
         return b.transpose(moved, np.argsort(order))
 

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from ...ir.dtypes import DType
 from ...ir.graph import Graph, Node, Origin
 from ...tosa.operators import Kind, kind_of
-from ..lower.editor import Editor
+from ..lower.context import PassContext
 from .algebra import is_reshape_of_rows
 from .movement import RESHAPE, is_pointwise
 from .regions import connected
@@ -30,7 +30,7 @@ def narrow(rows: int) -> tuple[int, int]:
     return rows // width, width
 
 
-def reshape_rows(graph: Graph, editor: Editor, split: Split | None, wanted: Callable[[Origin], bool]) -> Graph:
+def reshape_rows(graph: Graph, context: PassContext, split: Split | None, wanted: Callable[[Origin], bool]) -> Graph:
     """Without a `split`, images keep their shape and other regions become one line."""
     users = graph.users()
     members: dict[Node, None] = {}
@@ -60,7 +60,7 @@ def reshape_rows(graph: Graph, editor: Editor, split: Split | None, wanted: Call
     def convert(node: Node, operands: tuple[Node, ...]) -> Node | None:
         if node not in leading or node.op == RESHAPE:
             return None
-        b, count = editor.builder(node.origin), len(_data(node))
+        b, count = context.builder(node.origin), len(_data(node))
         shaped = [
             b.reshape(moved.get(old, new), (*(leading[node] if _rows(old) > 1 else (1, 1, 1)), old.shape[-1]))
             for old, new in zip(_data(node), operands, strict=False)

@@ -15,7 +15,7 @@ from ...ir.graph import Graph, Node
 from ...tosa.builder import Builder
 from ...tosa.evaluate import evaluate, to_numpy, to_torch
 from ...tosa.operators import Kind, kind_of
-from ..lower.editor import Editor
+from ..lower.context import PassContext
 from .channels import CONV, DEPTHWISE, RESCALE, carried, is_dense, reading, writing
 from .movement import CONCAT, RESHAPE, SLICE, TRANSPOSE
 from .regions import connected
@@ -32,7 +32,7 @@ class _Dealt(NamedTuple):
     channels: Array
 
 
-def without_shuffles(graph: Graph, editor: Editor) -> Graph:
+def without_shuffles(graph: Graph, context: PassContext) -> Graph:
     users, outputs = graph.users(), set(graph.outputs)
     plans: dict[Node, tuple[list[Node], _Dealt]] = {}
     moves = list(filter(_only_moves, graph.nodes()))
@@ -53,7 +53,7 @@ def without_shuffles(graph: Graph, editor: Editor) -> Graph:
     is_cut = {
         x: count <= x.shape[-1] and x not in outputs and all(map(_only_moves, users[x])) for x, count in counts.items()
     }
-    return _Rebuilder(graph, editor, plans, is_cut).run()
+    return _Rebuilder(graph, context, plans, is_cut).run()
 
 
 def _only_moves(node: Node) -> bool:
@@ -117,16 +117,16 @@ def _traced(region: list[Node], sources: list[Node], ends: list[Node]) -> dict[N
 
 class _Rebuilder:
     def __init__(
-        self, graph: Graph, editor: Editor, plans: dict[Node, tuple[list[Node], _Dealt]], is_cut: dict[Node, bool]
+        self, graph: Graph, context: PassContext, plans: dict[Node, tuple[list[Node], _Dealt]], is_cut: dict[Node, bool]
     ) -> None:
-        self.graph, self.editor, self.plans, self.is_cut = graph, editor, plans, is_cut
+        self.graph, self.context, self.plans, self.is_cut = graph, context, plans, is_cut
         self.users, self.outputs = graph.users(), set(graph.outputs)
         self.new: dict[Node, Node] = {node: node for node in graph.inputs}
         self.orders: dict[Node, Array] = {}  # For a tensor whose channels are in another order: which lies where.
 
     def run(self) -> Graph:
         for node in self.graph.nodes():
-            b, operands = self.editor.builder(node.origin), [self.new[x] for x in node.inputs]
+            b, operands = self.context.builder(node.origin), [self.new[x] for x in node.inputs]
             order = self.orders.get(node.inputs[0]) if node.inputs else None
             if node in self.plans:
                 self.new[node] = self._gathered(b, node, *self.plans[node])
@@ -165,13 +165,13 @@ class _Rebuilder:
             chain.insert(0, carried(chain[0])[0])
         is_private = all(len(self.users[node]) == 1 and node not in self.outputs for node in chain[:-1])
         if not (layer and is_dense(layer) and is_private and self.is_cut[source]):
-            return _picked(self.editor.builder(source.origin), self.new[source], channels)
+            return _picked(self.context.builder(source.origin), self.new[source], channels)
         x = self.new[layer].inputs[0]
         for before, node in zip([layer.inputs[0], *chain], chain, strict=False):
             operands = [
                 x if old is before else new for old, new in zip(node.inputs, self.new[node].inputs, strict=True)
             ]
-            x = writing(self.editor.builder(node.origin), node, operands, channels)
+            x = writing(self.context.builder(node.origin), node, operands, channels)
         return x
 
 

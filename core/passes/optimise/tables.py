@@ -13,7 +13,7 @@ from ...ir.dtypes import Array
 from ...ir.graph import Graph, Node, walk
 from ...tosa.evaluate import evaluate, to_numpy
 from ...tosa.operators import Kind, kind_of
-from ..lower.editor import Editor
+from ..lower.context import PassContext
 
 _BARRIERS = {"prim.PIN", "prim.PRECISE"}
 _AFFINE = {"tosa.ADD", "tosa.SUB", "tosa.MUL"}
@@ -39,7 +39,7 @@ class Chain:
         return to_numpy(self.in_torch(torch.as_tensor(points, dtype=torch.float32))).astype(np.float64)
 
 
-def fuse_tables(graph: Graph, editor: Editor) -> Graph:
+def fuse_tables(graph: Graph, context: PassContext) -> Graph:
     users, outputs = graph.users(), set(graph.outputs)
     sources: dict[Node, Node] = {}  # For each link of a chain, the tensor that it is a function of.
     passes_on: dict[Node, Node] = {}  # The same, for the links whose own value nothing else needs.
@@ -66,7 +66,7 @@ def fuse_tables(graph: Graph, editor: Editor) -> Graph:
         steps = tuple(walk([node], {source}))
         if _is_cheaper_as_it_is(steps, source, users[node]):
             return None
-        return editor.builder(node.origin).op("prim.LOOKUP", new[source], function=Chain(source, steps))
+        return context.builder(node.origin).op("prim.LOOKUP", new[source], function=Chain(source, steps))
 
     return graph.map(convert)
 

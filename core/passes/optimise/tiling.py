@@ -11,12 +11,11 @@ from dataclasses import dataclass, replace
 
 from ...ir.graph import INPUT, Graph, Node
 from ...tosa.operators import Kind, kind_of
-from ..lower.editor import Editor
+from ..lower.context import PassContext
 from .movement import CONCAT, RESHAPE, SLICE, TRANSPOSE, is_pointwise
 from .regions import connected
 
 _ROWS_AT_ONCE = 16  # Blocks are a multiple of this, so that they fill a small array of multipliers.
-_ROWS_A_PASS = 64  # A product reads its second operand again for each so many rows, however few of them are there.
 _MOST_BLOCKS = 64
 _FUSED = (RESHAPE, "tosa.RESCALE", "tosa.CLAMP", "tosa.TABLE")  # Done in the same pass as the operator before.
 
@@ -29,15 +28,15 @@ class _Region:
     blocks: list[range]
 
 
-def tiled(graph: Graph, editor: Editor, large: int, block: int) -> Graph:
+def tiled(graph: Graph, context: PassContext, large: int, block: int) -> Graph:
     """With no tensor of over `large` bytes that can be avoided. The blocks of those have about `block` bytes."""
-    regions = _regions(graph, large, block)
+    regions = _regions(graph, large, block, context.target.capabilities.product_rows)
     if not regions:
         return graph
-    result = (first := _Tiler(graph, editor, regions, ())).run()
+    result = (first := _Tiler(graph, context, regions, ())).run()
     # A block that is joined and also handed on would wait in fast memory, and break it up for all that comes between.
     joined = first.handed_on & first.wholes.keys()
-    return _Tiler(graph, editor, regions, joined).run() if joined else result
+    return _Tiler(graph, context, regions, joined).run() if joined else result
 
 
 def _operand_axes(node: Node, axis: int) -> list[int | None] | None:
@@ -110,7 +109,7 @@ def _sources(nodes: list[Node], axes: dict[Node, int], stored: set[Node]) -> dic
     return sources
 
 
-def _regions(graph: Graph, large: int, block: int) -> list[_Region]:
+def _regions(graph: Graph, large: int, block: int, product_rows: int) -> list[_Region]:
     nodes, users = [node for node in graph.nodes() if not node.is_constant], graph.users()
     axes = _row_axes(nodes, users, large)
     for node in nodes:
@@ -142,7 +141,9 @@ def _regions(graph: Graph, large: int, block: int) -> list[_Region]:
         for node in _between(members, sources, set(core)):
             links[node] = [*links[node], core[0]]
     groups = [group for group in connected(members, links.__getitem__) if any(core[0] in group for core in cores)]
-    regions = [_Region({node: axes[node] for node in group}, _blocks(group, axes, block)) for group in groups]
+    regions = [
+        _Region({node: axes[node] for node in group}, _blocks(group, axes, block, product_rows)) for group in groups
+    ]
     return [region for region in regions if len(region.blocks) > 1]
 
 
@@ -169,20 +170,20 @@ def _between(members: list[Node], sources: dict[Node, list[Node]], core: set[Nod
     return [node for node in behind if node in before and node not in core]
 
 
-def _blocks(group: list[Node], axes: dict[Node, int], block: int) -> list[range]:
+def _blocks(group: list[Node], axes: dict[Node, int], block: int, product_rows: int) -> list[range]:
     """Of one size but for the last, and as even as can be."""
     rows, largest = group[0].shape[axes[group[0]]], max(map(_bytes, group))
     count = min(-(-largest // block), _MOST_BLOCKS)
     size = -(-rows // (count * _ROWS_AT_ONCE)) * _ROWS_AT_ONCE
-    if 4 * size >= 3 * _ROWS_A_PASS and any(node.op == "tosa.MATMUL" for node in group):
-        size = max(size // _ROWS_A_PASS, 1) * _ROWS_A_PASS
+    if 4 * size >= 3 * product_rows and any(node.op == "tosa.MATMUL" for node in group):
+        size = max(size // product_rows, 1) * product_rows
     return [range(start, min(start + size, rows)) for start in range(0, rows, size)]
 
 
 class _Tiler:
-    def __init__(self, graph: Graph, editor: Editor, regions: list[_Region], joined: Container[Node]) -> None:
+    def __init__(self, graph: Graph, context: PassContext, regions: list[_Region], joined: Container[Node]) -> None:
         """Other regions read what is `joined` from the whole tensor."""
-        self.graph, self.editor, self.users, self.joined = graph, editor, graph.users(), joined
+        self.graph, self.context, self.users, self.joined = graph, context, graph.users(), joined
         self.handed_on: set[Node] = set()  # From one region to another, block by block.
         self.regions = {node: region for region in regions for node in region.axes}
         self.wholes: dict[Node, Node] = {}
@@ -204,7 +205,7 @@ class _Tiler:
         if node not in self.wholes:
             region = self.regions[node]
             parts = [self.parts[node, region.axes[node], rows, region] for rows in region.blocks]
-            self.wholes[node] = self.editor.builder(node.origin).concat(parts, region.axes[node])
+            self.wholes[node] = self.context.builder(node.origin).concat(parts, region.axes[node])
         return self.wholes[node]
 
     def _block(self, node: Node, axis: int, rows: range, reader: _Region) -> Node:
@@ -229,5 +230,7 @@ class _Tiler:
             elif (_is_view(node) and _operand_axes(node, axis)) or self._is_own_layer(node, axis):
                 self.parts[key] = self._block(node, axis, rows, reader)
             else:
-                self.parts[key] = self.editor.builder(node.origin).slice(self._whole(node), axis, rows.start, rows.stop)
+                self.parts[key] = self.context.builder(node.origin).slice(
+                    self._whole(node), axis, rows.start, rows.stop
+                )
         return self.parts[key]

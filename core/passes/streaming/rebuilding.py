@@ -9,7 +9,7 @@ from ...errors import ArmpipeError
 from ...ir.dtypes import Array
 from ...ir.graph import INPUT, Graph, Node, Origin
 from ..interpret import evaluate_arrays
-from ..lower.editor import Editor
+from ..lower.context import PassContext
 from .demand import Demand, cheapest, is_stored, macs_of
 from .timing import WINDOWS, timings
 
@@ -25,7 +25,7 @@ class Stream:
     padded: Origin | None  # The first layer that pads along time, and so has its edges computed in every call.
 
 
-def as_stream(graph: Graph, source: Node, axis: int, hop: int, silence: int, editor: Editor) -> Stream:
+def as_stream(graph: Graph, source: Node, axis: int, hop: int, silence: int, context: PassContext) -> Stream:
     """`source` is the input that moves by `hop` steps along an axis, and `silence` is its code for zero."""
     moving = timings(graph, source, axis)
     unit = math.lcm(*(each.shift.denominator for each in moving.values()))
@@ -36,7 +36,7 @@ def as_stream(graph: Graph, source: Node, axis: int, hop: int, silence: int, edi
             f"give {', '.join(hops[:4])}{' and so on' * (len(hops) > 4)}" if hops else "no hop within the window does"
         )
         raise ArmpipeError(f"--hop must be a multiple of the model's strides, and {hop} fails at {at}; {listed}")
-    demand = cheapest(graph, moving, hop, max(editor.target.macs * _BUSY, _FEWEST_MACS))
+    demand = cheapest(graph, moving, hop, max(context.target.macs * _BUSY, _FEWEST_MACS))
     quiet = [np.full((1, *x.shape), silence * (x is source), x.dtype.numpy) for x in graph.inputs]
     values = evaluate_arrays(Graph(graph.inputs, list(demand.histories)), quiet)
     firsts = [
@@ -49,12 +49,12 @@ def as_stream(graph: Graph, source: Node, axis: int, hop: int, silence: int, edi
         if read.start < 0 or read.stop > node.inputs[0].shape[each.axis]
     )
     share = demand.macs / max(sum(map(macs_of, graph.nodes())), 1)
-    return Stream(_Rebuilder(demand, source, hop, editor).run(graph), firsts, share, next(edges, None))
+    return Stream(_Rebuilder(demand, source, hop, context).run(graph), firsts, share, next(edges, None))
 
 
 class _Rebuilder:
-    def __init__(self, demand: Demand, source: Node, hop: int, editor: Editor) -> None:
-        self.demand, self.timings, self.source, self.hop, self.editor = demand, demand.timings, source, hop, editor
+    def __init__(self, demand: Demand, source: Node, hop: int, context: PassContext) -> None:
+        self.demand, self.timings, self.source, self.hop, self.context = demand, demand.timings, source, hop, context
         self.new: dict[Node, Node] = {}
         self.pieces: dict[Node, list[tuple[range, Node]]] = {}  # Of the tensors that are stored.
         self.known: dict[tuple[Node, range], Node] = {}
@@ -80,7 +80,7 @@ class _Rebuilder:
 
     def _kept(self, node: Node, wanted: range) -> Node:
         """From a reader's input, if one holds them. The layer before then has one reader, and writes that in place."""
-        b, axis = self.editor.builder(node.origin), self.timings[node].axis
+        b, axis = self.context.builder(node.origin), self.timings[node].axis
         is_one_piece = any(own == wanted for own, _ in self.pieces[node])
         for (other, own), joined in self.known.items():
             if (
@@ -105,7 +105,7 @@ class _Rebuilder:
 
     def _columns(self, node: Node, wanted: range) -> Node:
         if (node, wanted) not in self.known:
-            b, axis = self.editor.builder(node.origin), self.timings[node].axis
+            b, axis = self.context.builder(node.origin), self.timings[node].axis
             parts = [
                 b.slice(piece, axis, max(wanted.start - own.start, 0), wanted.stop - own.start)
                 for own, piece in self.pieces.get(node, ())
@@ -115,7 +115,7 @@ class _Rebuilder:
         return self.known[node, wanted]
 
     def _computed(self, node: Node, wanted: range) -> Node:
-        b, timing, attrs = self.editor.builder(node.origin), self.timings[node], dict(node.attrs)
+        b, timing, attrs = self.context.builder(node.origin), self.timings[node], dict(node.attrs)
         x, axis, shape = (
             next(filter(self.timings.__contains__, node.inputs)),
             timing.axis,

@@ -12,7 +12,7 @@ from ...data.holdout import spread
 from ...ir.dtypes import Array
 from ...ir.graph import Graph, Node
 from ...passes.interpret import Observer, interpret
-from ...passes.lower.editor import Editor
+from ...passes.lower.context import PassContext
 from ...tosa.evaluate import evaluate, to_numpy, to_torch
 from ..calibrate import sensitivity
 from ..config import Schemes
@@ -34,9 +34,9 @@ class Choices(NamedTuple):
 class Compressor:
     """What the data says of a graph's layers. It holds for any choice of settings, and is found on first use."""
 
-    def __init__(self, graph: Graph, samples: Sequence[Array], editor: Editor) -> None:
-        self.graph, self.editor = graph, editor
-        self.block = editor.target.capabilities.channel_block
+    def __init__(self, graph: Graph, samples: Sequence[Array], context: PassContext) -> None:
+        self.graph, self.context = graph, context
+        self.block = context.target.capabilities.channel_block
         self.layers = [node for node in free_layers(graph) if node.op == DENSE]
         self.groups = channels.groups(graph)
         largest = max((node.size for node in graph.users() if not node.is_constant), default=1)
@@ -50,7 +50,7 @@ class Compressor:
         count = len(self.samples[0]) if self.samples else 0
         if not (few := spread(range(count), min(len(self.few[0]), count // 4)) if count else []):
             return self
-        other = Compressor(self.graph, [np.delete(column, few, 0) for column in self.samples], self.editor)
+        other = Compressor(self.graph, [np.delete(column, few, 0) for column in self.samples], self.context)
         other.few = [column[few] for column in self.samples]
         return other
 
@@ -122,7 +122,7 @@ class Compressor:
         changed, layers = set[Node](), set(self.layers)
 
         def convert(node: Node, operands: tuple[Node, ...]) -> Node | None:
-            b = self.editor.builder(node.origin)
+            b = self.context.builder(node.origin)
             if node in kept or node in ranks or node in sparse or not changed.isdisjoint(node.inputs):
                 changed.add(node)
             if node not in layers or node not in changed:

@@ -7,7 +7,7 @@ import numpy as np
 from ...ir.dtypes import Array, DType
 from ...ir.graph import Node
 from ...tosa.builder import Builder
-from ..plan import Plan
+from ..encodings import Encodings
 from .requantise import QTensor
 
 INT8, INT16 = DType.INT8, DType.INT16
@@ -16,17 +16,17 @@ _ACCUMULATORS = {INT8: DType.INT32, INT16: DType.INT48}
 _LARGEST_BIAS = {INT8: 2.0**30, INT16: 2.0**38}  # The NPUs hold a bias in 40 bits.
 
 
-def weight_scales(plan: Plan, conv: Node, x: QTensor) -> Array:
+def weight_scales(encodings: Encodings, conv: Node, x: QTensor) -> Array:
     """Tiny weights get a coarser step than they ask for, so that the bias and the multiplier still fit."""
-    smallest = np.abs(conv.inputs[2].value) / _LARGEST_BIAS[x.node.dtype] + plan.qparams(conv).scale * 2.0**-28
-    of_high_byte = 256 if plan.weight_type(conv) is INT16 else 1
-    scales: Array = np.maximum(plan.weight_scales(conv), smallest / x.scale / of_high_byte)
+    smallest = np.abs(conv.inputs[2].value) / _LARGEST_BIAS[x.node.dtype] + encodings.qparams(conv).scale * 2.0**-28
+    of_high_byte = 256 if encodings.weight_type(conv) is INT16 else 1
+    scales: Array = np.maximum(encodings.weight_scales(conv), smallest / x.scale / of_high_byte)
     return scales
 
 
-def accumulators(b: Builder, plan: Plan, conv: Node, x: QTensor, scales: Array, bias: Array) -> list[QTensor]:
+def accumulators(b: Builder, encodings: Encodings, conv: Node, x: QTensor, scales: Array, bias: Array) -> list[QTensor]:
     """Sums that add up to the layer's result. TOSA has no 16-bit weights, so those are two terms of int8."""
-    dtype, rounded = plan.weight_type(conv), plan.rounded_weights(conv, scales)
+    dtype, rounded = encodings.weight_type(conv), encodings.rounded_weights(conv, scales)
     offsets = (bias - rounded.mean_error) / (scales * x.scale)
     terms = [(rounded.codes, np.rint(offsets), 1)]
     if dtype is INT16:

@@ -1,13 +1,15 @@
 """The tensors of a graph that is being converted, each in the types that its readers want."""
 
 from collections import defaultdict
+from functools import cached_property
 
 import numpy as np
 
 from ...ir.dtypes import DType
 from ...ir.graph import INPUT, Node, Origin
-from ...passes.lower.editor import Editor
-from ..plan import Plan
+from ...passes.lower.context import PassContext
+from ..encodings import Encodings
+from ..noise import activation_noises, weight_noises
 from ..qparams import QParams
 from .requantise import QTensor, requantise
 from .wide import Wide
@@ -19,14 +21,18 @@ _LARGEST_ADDEND_FACTOR = 1 << 14
 
 
 class Operands:
-    def __init__(self, plan: Plan, editor: Editor) -> None:
-        self.plan, self.editor = plan, editor
-        self.b = editor.builder(Origin(""))
+    def __init__(self, encodings: Encodings, context: PassContext) -> None:
+        self.encodings, self.context = encodings, context
+        self.b = context.builder(Origin(""))
         self.exact: dict[Node, Node] = {}  # Tensors that were integers or truth values all along.
         self.held: dict[tuple[Node, DType], QTensor] = {}
         self.results: dict[Node, QTensor] = {}  # What each operator gave, before it was requantised.
         self.wide: dict[Node, Wide] = {}  # Those of the results that have a wide range.
         self.noise: dict[Origin, float] = defaultdict(float)
+
+    @cached_property
+    def all_noise(self) -> float:
+        return sum(activation_noises(self.encodings).values()) + sum(weight_noises(self.encodings).values())
 
     def to(self, value: QTensor, qparams: QParams) -> QTensor:
         factor = value.scale / qparams.scale
@@ -36,39 +42,39 @@ class Operands:
 
     def stored(self, node: Node) -> QTensor:
         """A tensor in the type that it is held in."""
-        return self.operand(node, self.plan.precisions.holds[node])
+        return self.operand(node, self.encodings.precisions.holds[node])
 
     def operand(self, node: Node, dtype: DType) -> QTensor:
         if (node, dtype) not in self.held:
-            reader, self.b = self.b, self.editor.builder(node.origin)
+            reader, self.b = self.b, self.context.builder(node.origin)
             self.held[node, dtype] = self._converted(node, dtype)
             self.b = reader
         return self.held[node, dtype]
 
     def _converted(self, node: Node, dtype: DType) -> QTensor:
         if node.is_constant:
-            return self.constant(node, self.plan.qparams(node, dtype))
+            return self.constant(node, self.encodings.qparams(node, dtype))
         value = self.results[node]
         if value.node.dtype is dtype:
             return value
-        if dtype is not self.plan.precisions.holds[node]:
+        if dtype is not self.encodings.precisions.holds[node]:
             value = self.stored(node)
         if value.node.dtype is INT8:
             return self.to(value, QParams(INT16, value.qparams.scale / 128))
-        return self.rounded_to(node, value, self.plan.qparams(node, dtype))
+        return self.rounded_to(node, value, self.encodings.qparams(node, dtype))
 
     def rounded_to(self, node: Node, value: QTensor, qparams: QParams) -> QTensor:
         self.charge(node, qparams)
         return self.to(value, qparams)
 
     def charge(self, node: Node, qparams: QParams) -> None:
-        self.noise[node.origin] += self.plan.rounding_noise(node, qparams)
+        self.noise[node.origin] += self.encodings.rounding_noise(node, qparams)
 
     def constant(self, node: Node, qparams: QParams) -> QTensor:
         return QTensor.on(self.b.const(qparams.encode(node.value), qparams.dtype), qparams)
 
     def operands(self, node: Node) -> list[QTensor]:
-        return [self.operand(operand, self.plan.precisions.reads[node]) for operand in node.inputs]
+        return [self.operand(operand, self.encodings.precisions.reads[node]) for operand in node.inputs]
 
     def widened(self, value: QTensor, factor: float = 1) -> Node:
         """The codes less their zero point, in int32. Vela merges this into the operator that reads them."""

@@ -2,23 +2,26 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import numpy as np
 
 from ...errors import Declined, Rejected
 from ...ir.dtypes import DType
 from ...ir.graph import DEQUANTISE, INPUT, QUANTISE, Graph, Node, Origin, Shape
-from ...passes.lower.editor import Editor
+from ...passes.lower.context import PassContext
 from ...tosa.operators import Kind, kind_of
-from ..plan import Plan
+from ..encodings import Encodings
 from ..precision.assign import real_operands
 from ..precision.wide import is_square
 from ..qparams import QParams
 from ..sharing import only_picks, only_selects, positive_factor
 from . import convolution, wide
-from .lookups import Lookups
+from .lookups import lookup
+from .operands import Operands
 from .requantise import QTensor
 from .wide import Wide
+from .wide_operators import in_32_bits, kept_wide, quieter, stays_wide, wide_sum
 
 INT8, INT16, INT32 = DType.INT8, DType.INT16, DType.INT32
 
@@ -60,16 +63,18 @@ def _qparams_of(node: Node) -> QParams:
     return QParams(node.attrs.get("dtype", node.inputs[0].dtype), node.attrs["scale"], node.attrs["zero_point"])
 
 
-def quantise(part: Graph, plan: Plan, editor: Editor, handed: Mapping[Node, QParams | None] | None = None) -> Quantised:
+def quantise(
+    part: Graph, encodings: Encodings, context: PassContext, handed: Mapping[Node, QParams | None] | None = None
+) -> Quantised:
     """The integer form of the plan's graph, or of a part of it. Some of its inputs may be `handed` over quantised."""
-    return _Quantiser(plan, editor).run(part, handed or {})
+    return _Quantiser(encodings, context).run(part, handed or {})
 
 
-class _Quantiser(Lookups):
+class _Quantiser(Operands):
     def run(self, part: Graph, handed: Mapping[Node, QParams | None]) -> Quantised:
         inputs = [self._input(node, handed.get(node)) for node in part.inputs]
         for node in part.nodes():
-            self.b = self.editor.builder(node.origin)
+            self.b = self.context.builder(node.origin)
             try:
                 self._lower(node)
             except Declined as reason:
@@ -77,10 +82,10 @@ class _Quantiser(Lookups):
         outputs = [self._output(node) for node in part.outputs]
         graph = Graph([node for node, _ in inputs], [node for node, _ in outputs])
         ports = [qparams for _, qparams in inputs], [qparams for _, qparams in outputs]
-        return Quantised(graph, *ports, dict(self.noise), requantised=self.plan.requantised(part))
+        return Quantised(graph, *ports, dict(self.noise), requantised=self.encodings.requantised(part))
 
     def _input(self, node: Node, handed: QParams | None) -> tuple[Node, QParams | None]:
-        qparams = (handed or self.plan.qparams(node)) if node.dtype.is_float else None
+        qparams = (handed or self.encodings.qparams(node)) if node.dtype.is_float else None
         port = Node(INPUT, (), node.shape, qparams.dtype if qparams else node.dtype, origin=node.origin)
         if qparams:
             self.results[node] = QTensor.on(port, qparams)
@@ -93,9 +98,9 @@ class _Quantiser(Lookups):
     def _output(self, node: Node) -> tuple[Node, QParams | None]:
         if not node.dtype.is_float:
             return self.exact[node], None
-        self.b = self.editor.builder(node.origin)
-        value = self.operand(node, self.plan.precisions.ports.get(node, self.plan.precisions.holds[node]))
-        value = self.to(value, self.plan.forced.get(node, value.qparams))
+        self.b = self.context.builder(node.origin)
+        value = self.operand(node, self.encodings.precisions.ports.get(node, self.encodings.precisions.holds[node]))
+        value = self.to(value, self.encodings.forced.get(node, value.qparams))
         return value.node, value.qparams
 
     def _lower(self, node: Node) -> None:
@@ -111,9 +116,9 @@ class _Quantiser(Lookups):
             self.exact[node] = result
 
     def _handler(self, node: Node) -> Callable[[Node], QTensor | Node]:
-        is_wide = node in self.plan.precisions.wide_range.tensors
-        if (is_wide and not self._is_sum_of_products(node)) or self._stays_wide(node):
-            return self.in_32_bits
+        is_wide = node in self.encodings.precisions.wide_range.tensors
+        if (is_wide and not self._is_sum_of_products(node)) or stays_wide(self, node):
+            return partial(in_32_bits, self)
         if kind_of(node) is Kind.CONVOLUTION:
             return self.convolution
         if only_selects(node):
@@ -126,7 +131,7 @@ class _Quantiser(Lookups):
             "REDUCE_SUM": self.total,
             "AVG_POOL2D": self.average_pool,
             "RESIZE": self.bilinear,
-            "LOOKUP": self.lookup,
+            "LOOKUP": partial(lookup, self),
             "ARGMAX": self.argmax,
             "CAST": self.cast,
             "QUANTISE": lambda node: self.to(self.stored(node.inputs[0]), _qparams_of(node)).node,
@@ -140,19 +145,21 @@ class _Quantiser(Lookups):
     # Operators
 
     def convolution(self, node: Node) -> QTensor:
-        x = self.operand(node.inputs[0], self.plan.precisions.reads[node])
+        x = self.operand(node.inputs[0], self.encodings.precisions.reads[node])
         if only_picks(node):
             return convolution.picked(self.b, node, x)
-        scales = convolution.weight_scales(self.plan, node, x)
-        self.noise[node.origin] += self.plan.weight_noise(node, scales)
-        terms = convolution.accumulators(self.b, self.plan, node, x, scales, node.inputs[2].value)
+        scales = convolution.weight_scales(self.encodings, node, x)
+        self.noise[node.origin] += self.encodings.weight_noise(node, scales)
+        terms = convolution.accumulators(self.b, self.encodings, node, x, scales, node.inputs[2].value)
         if len(terms) == 1:
             return terms[0]
-        wide_range = self.plan.precisions.wide_range
-        is_squared = not wide_range.tensors.isdisjoint(self.plan.users[node])
-        if node in wide_range.filter_banks or is_squared or self.plan.statistics[node].has_outliers:  # Rounded once.
-            return self._kept_wide(node, self._wide_sum(node, terms))
-        high, low, scale = self.on_one_scale(*(self.to(term, self.plan.qparams(node, INT16)) for term in terms))
+        wide_range = self.encodings.precisions.wide_range
+        is_squared = not wide_range.tensors.isdisjoint(self.encodings.users[node])
+        if (
+            node in wide_range.filter_banks or is_squared or self.encodings.statistics[node].has_outliers
+        ):  # Rounded once.
+            return kept_wide(self, node, wide_sum(self, node, terms))
+        high, low, scale = self.on_one_scale(*(self.to(term, self.encodings.qparams(node, INT16)) for term in terms))
         return QTensor(self.b.add(high, low), scale)
 
     def matmul(self, node: Node) -> QTensor:
@@ -166,9 +173,9 @@ class _Quantiser(Lookups):
     def product(self, node: Node) -> QTensor:
         source = node.inputs[0]
         if factor := positive_factor(node):
-            x = self.results[source] if self.plan.is_private(source) else self.operands(node)[0]
+            x = self.results[source] if self.encodings.is_private(source) else self.operands(node)[0]
             return QTensor(x.node, x.scale * factor, x.zero_point)
-        if source in self.wide and self._stays_wide(source) and source is not node.inputs[1]:
+        if source in self.wide and stays_wide(self, source) and source is not node.inputs[1]:
             y = self.operand(node.inputs[1], INT16)
             product = self.b.like(node, self.wide[source].node, self.b.rescale(y.node, INT32), shift=16)
             return QTensor(product, self.wide[source].scale * y.scale * 2**16)
@@ -182,7 +189,7 @@ class _Quantiser(Lookups):
         if self._is_sum_of_products(node):
             result = self._sum_of_products(node, source, count)
             if source in self.wide:
-                return self._kept_wide(node, replace(Wide.of(self.b, result), low=0))
+                return kept_wide(self, node, replace(Wide.of(self.b, result), low=0))
             return result
         return self._sum(node, self.stored(source), count)
 
@@ -190,10 +197,10 @@ class _Quantiser(Lookups):
         if node.op != "tosa.REDUCE_SUM" or (source := node.inputs[0]).op != "tosa.MUL" or source.is_constant:
             return False
         if source in self.wide:
-            count, seen = source.size // node.size, self.plan.statistics[node]
+            count, seen = source.size // node.size, self.encodings.statistics[node]
             if not is_square(source) or wide.needs_low_bits(self.wide[source].scale * count, count, seen):
                 return False
-        return self.plan.is_private(source) and not positive_factor(source)
+        return self.encodings.is_private(source) and not positive_factor(source)
 
     def _sum(self, node: Node, x: QTensor, count: int) -> QTensor:
         factor = 2.0 ** -max(count.bit_length() + x.node.dtype.bits - 31, 0)  # Room for the whole sum.
@@ -201,12 +208,12 @@ class _Quantiser(Lookups):
 
     def _sum_of_products(self, node: Node, source: Node, count: int) -> QTensor:
         """Squares span twice the bits of their roots. They get 16 if the smallest sum can bear that, or else 32."""
-        products, sums = self.results[source], self.plan.statistics[node]
-        qparams = self.plan.qparams(source, INT16)
-        smallest = sums.low / self._quieter(node) if sums.low > 0 else max(sums.high, -sums.low) / 8
+        products, sums = self.results[source], self.encodings.statistics[node]
+        qparams = self.encodings.qparams(source, INT16)
+        smallest = sums.low / quieter(self, node) if sums.low > 0 else max(sums.high, -sums.low) / 8
         if qparams.scale * count < 0.1 * smallest and (sums.low > 0 or source not in self.wide):
             return self._sum(node, self.to(products, qparams), count)
-        bits = 2 * self.plan.precisions.reads[source].bits
+        bits = 2 * self.encodings.precisions.reads[source].bits
         shift = max((count - 1).bit_length() + bits - 32 + (bits == 16), 0)
         shifted = self.b.like(products.node, *map(self.widened, self.operands(source)), shift=shift)
         return QTensor(self.b.like(node, shifted), products.scale * 2.0**shift)
@@ -214,8 +221,8 @@ class _Quantiser(Lookups):
     def average_pool(self, node: Node) -> QTensor:
         """A pool rounds to its input's scale. Where that is too coarse for the averages, the input is widened first."""
         x = self.stored(node.inputs[0])
-        noise = self.plan.rounding_noise(node, x.qparams)
-        is_coarse = noise > _WORTH_WIDENING and x.scale > 2 * self.plan.qparams(node, INT8).scale
+        noise = self.encodings.rounding_noise(node, x.qparams)
+        is_coarse = noise > _WORTH_WIDENING and x.scale > 2 * self.encodings.qparams(node, INT8).scale
         if is_coarse and "int16" in self.b.target.features:
             x = self.operand(node.inputs[0], INT16)
         return QTensor.on(self.b.like(node, x.node, input_zp=x.zero_point, output_zp=x.zero_point), x.qparams)
@@ -228,7 +235,7 @@ class _Quantiser(Lookups):
 
     def selection(self, node: Node) -> QTensor:
         """An operator that picks among its operands' elements works on their codes, once all share qparams."""
-        dtype = self.plan.precisions.reads[node]
+        dtype = self.encodings.precisions.reads[node]
         given = {operand: self.operand(operand, dtype) for operand in real_operands(node)}
         qparams = self._shared_qparams(node, [value.qparams for value in given.values()], dtype)
         if any(value.qparams != qparams for value in given.values()) or not given:
@@ -258,20 +265,20 @@ class _Quantiser(Lookups):
         return QTensor.on(result, qparams)
 
     def _shared_qparams(self, node: Node, offered: list[QParams], dtype: DType) -> QParams:
-        if node in self.plan.forced and self.plan.forced[node].dtype is dtype:
-            return self.plan.forced[node]
+        if node in self.encodings.forced and self.encodings.forced[node].dtype is dtype:
+            return self.encodings.forced[node]
         if node.op == "tosa.GATHER" and not offered:
-            return self.plan.qparams(node.inputs[0], dtype)  # Any row may be asked for, not just those seen.
+            return self.encodings.qparams(node.inputs[0], dtype)  # Any row may be asked for, not just those seen.
         if sum(operand.dtype.is_float for operand in node.inputs) == len(offered) == 1:
             low, high = offered[0].span
             floor, ceiling = node.attrs.get("low", low), node.attrs.get("high", high)
             if low <= node.attrs.get("value", 0) <= high and floor < high and ceiling > low:
                 return offered[0]
-        wanted = self.plan.qparams(node, dtype)
+        wanted = self.encodings.qparams(node, dtype)
         return (
             wanted
             if wanted in offered
-            else next((each for each in offered if self.plan.is_as_good(each, wanted)), wanted)
+            else next((each for each in offered if self.encodings.is_as_good(each, wanted)), wanted)
         )
 
     def _clamped(self, codes: Node, qparams: QParams, low: float, high: float) -> Node:
@@ -312,8 +319,8 @@ class _Quantiser(Lookups):
             return self._whole(self.stored(source), node.attrs.get("towards", 0))
         value, seen, dtype = (
             QTensor(self.exact[source], 1.0),
-            self.plan.statistics[node],
-            self.plan.precisions.holds[node],
+            self.encodings.statistics[node],
+            self.encodings.precisions.holds[node],
         )
         low, high = min(seen.low, 0), max(seen.high, 0)
         if source.dtype is INT8 and dtype is INT16:
@@ -322,5 +329,5 @@ class _Quantiser(Lookups):
             spare = (255 - high + low) // 2 if low else 0
             qparams = QParams(INT8, 1.0, int(-128 - low + spare))
         else:
-            self.charge(node, qparams := self.plan.qparams(node))
+            self.charge(node, qparams := self.encodings.qparams(node))
         return QTensor.on(self.b.rescale(value.node, qparams.dtype, 1 / qparams.scale, 0, qparams.zero_point), qparams)

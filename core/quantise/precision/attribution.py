@@ -18,8 +18,8 @@ from ...ir.graph import Node
 from ...passes.optimise.algebra import has_fixed_weights
 from ...tosa.evaluate import evaluate, to_torch
 from ..calibrate import sensitivity
+from ..encodings import Encodings
 from ..noise import activation_noises, noises_at_reductions
-from ..plan import Plan
 from ..sharing import only_picks
 
 
@@ -31,41 +31,41 @@ class Noises:
     weights: dict[Node, float]  # Of the convolutions with 8-bit weights.
 
 
-def attribute(plan: Plan, views: sensitivity.Views, with_reductions: bool = False) -> Noises:
-    estimates = activation_noises(plan) | (noises_at_reductions(plan) if with_reductions else {})
+def attribute(encodings: Encodings, views: sensitivity.Views, with_reductions: bool = False) -> Noises:
+    estimates = activation_noises(encodings) | (noises_at_reductions(encodings) if with_reductions else {})
     activations: dict[Node, float] = defaultdict(float)
     weights: dict[Node, float] = defaultdict(float)
 
     def watch(node: Node, value: Tensor, operands: Sequence[Any]) -> sensitivity.Recorder | None:
-        is_rounded, is_layer = node in estimates, has_fixed_weights(node) and _may_widen(plan, node)
+        is_rounded, is_layer = node in estimates, has_fixed_weights(node) and _may_widen(encodings, node)
         result, x = value.detach(), operands[0].detach() if is_layer else value
 
         def record(gradient: Tensor, samples: int) -> None:
             if is_rounded:
-                activations[node] += energy(gradient * _rounding_error(plan, node, result)) / samples
+                activations[node] += energy(gradient * _rounding_error(encodings, node, result)) / samples
             if is_layer:
-                weights[node] += energy(gradient * _weight_error(plan, node, x)) / samples
+                weights[node] += energy(gradient * _weight_error(encodings, node, x)) / samples
 
         return record if is_rounded or is_layer else None
 
-    sensitivity.backpropagate(plan.graph, plan.samples, watch, views)
+    sensitivity.backpropagate(encodings.graph, encodings.samples, watch, views)
     # Few samples may miss what the histograms of all have seen.
     return Noises({node: max(activations[node], noise / 4) for node, noise in estimates.items()}, dict(weights))
 
 
-def _may_widen(plan: Plan, conv: Node) -> bool:
-    return plan.weight_type(conv) is DType.INT8 and "steps" not in conv.inputs[1].attrs and not only_picks(conv)
+def _may_widen(encodings: Encodings, conv: Node) -> bool:
+    return encodings.weight_type(conv) is DType.INT8 and "steps" not in conv.inputs[1].attrs and not only_picks(conv)
 
 
-def _rounding_error(plan: Plan, node: Node, value: Tensor) -> Tensor:
-    qparams = plan.qparams(node, DType.INT8)
+def _rounding_error(encodings: Encodings, node: Node, value: Tensor) -> Tensor:
+    qparams = encodings.qparams(node, DType.INT8)
     return (value / qparams.scale).round_().mul_(qparams.scale).clamp_(*qparams.span).sub_(value)
 
 
-def _weight_error(plan: Plan, conv: Node, x: Tensor) -> Tensor:
-    scales = np.maximum(plan.weight_scales(conv), 1e-30)
-    rounded = plan.rounded_weights(conv, scales)
-    errors = plan.weights[conv.inputs[1]].errors(rounded), -rounded.mean_error
+def _weight_error(encodings: Encodings, conv: Node, x: Tensor) -> Tensor:
+    scales = np.maximum(encodings.weight_scales(conv), 1e-30)
+    rounded = encodings.rounded_weights(conv, scales)
+    errors = encodings.weights[conv.inputs[1]].errors(rounded), -rounded.mean_error
     return evaluate(conv, x, *(to_torch(error.astype(np.float32))[None] for error in errors))
 
 

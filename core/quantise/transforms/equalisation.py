@@ -26,7 +26,7 @@ _DOUBT = 4.0  # Values of a channel.
 _FIXED = 0  # The label of every channel that must keep its scale.
 
 
-class Channels:
+class ChannelLabels:
     """Labels on the last axis of each tensor. Channels with one label must be scaled alike."""
 
     def __init__(self, graph: Graph, copies: Iterable[Sequence[Node]] = ()) -> None:

@@ -10,11 +10,11 @@ import numpy as np
 
 from ...ir.dtypes import Array, DType
 from ...ir.graph import Graph, Node
-from ...passes.lower.editor import Editor
+from ...passes.lower.context import PassContext
 from ...passes.optimise.algebra import unshaped
 from ..calibrate.channels import ChannelStatistics
 from ..precision.assign import Precisions
-from .equalisation import Channels, enlargement, is_rescalable
+from .equalisation import ChannelLabels, enlargement, is_rescalable
 
 _OUTLYING = 3.0  # The largest channel, over the typical one.
 _WORTH_A_PASS = 256  # Products for each element read, beside which one more elementwise pass is small.
@@ -22,7 +22,7 @@ _STRENGTHS = (0, 0.25, 0.4, 0.55, 0.7, 0.85)
 _WORTH_HAVING = 0.5  # Of the noise without it.
 
 
-def candidates(graph: Graph, channels: Channels, precisions: Precisions) -> dict[Node, list[Node]]:
+def candidates(graph: Graph, channels: ChannelLabels, precisions: Precisions) -> dict[Node, list[Node]]:
     """Tensors that equalisation cannot reach, with the convolutions that read them in 8 bits."""
     readers: dict[Node, list[Node]] = {}
     for node in graph.nodes():
@@ -60,12 +60,12 @@ class Smoothing:
     def layers(self) -> Collection[Node]:
         return self._factors.keys()
 
-    def smoothed(self, editor: Editor, conv: Node, x: Node) -> tuple[Node, Array] | None:
+    def smoothed(self, context: PassContext, conv: Node, x: Node) -> tuple[Node, Array] | None:
         """What a convolution reads in place of x, and the factors that its weights must undo."""
         if conv not in self._factors:
             return None
         source = unshaped(x)
-        b = editor.builder(source.origin)
+        b = context.builder(source.origin)
         return b.reshape(b.mul(b.precise(source), b.const(self._factors[conv])), x.shape), self._factors[conv]
 
 

@@ -6,10 +6,10 @@ from typing import Any
 
 import jinja2
 
+from ...artifact.firmware.feeding import about
 from ...artifact.firmware.names import identifier
 from ...ir.ports import Port
 from .. import costs
-from ..feeding import about
 from ..summary import checked_on, estimate, milliseconds, size, system_of, verification
 
 FILE = "report.html"

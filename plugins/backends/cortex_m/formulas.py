@@ -11,7 +11,7 @@ import numpy as np
 
 from armpipe import api
 
-from .program import Program
+from .program import RoutineWriter
 from .views import View
 
 INT8, INT16, INT32, INT48, FP32 = api.DType.INT8, api.DType.INT16, api.DType.INT32, api.DType.INT48, api.DType.FP32
@@ -99,7 +99,7 @@ def apply(op: str, *operands: Term, dtype: api.DType | None = None) -> Formula:
     return Formula(dtype or last.dtype, operands, *(_FLOAT if last.dtype.is_float else _INTEGER)[op])
 
 
-def formula(program: Program, node: api.Node, *operands: Term) -> Term:
+def formula(program: RoutineWriter, node: api.Node, *operands: Term) -> Term:
     """An elementwise node, applied to these operands in place of its own."""
     x, attrs, op = operands[0], node.attrs, node.op.removeprefix("tosa.")
     match op:
@@ -169,7 +169,7 @@ def _cast(x: Term, dtype: api.DType) -> Formula:
 
 
 def _rescale(
-    program: Program,
+    program: RoutineWriter,
     x: Term,
     dtype: api.DType,
     multiplier: tuple[int, ...],

@@ -15,7 +15,7 @@ from . import loops, windows
 from .cost import scalar
 from .formulas import ELEMENTWISE, Formula, Term, formula, literal
 from .products import Product
-from .program import Code, Program
+from .program import Code, RoutineWriter
 from .views import C_TYPES, View
 
 _VIEWS = frozenset({"IDENTITY", "RESHAPE", "REVERSE", "SLICE", "TRANSPOSE"})
@@ -26,7 +26,7 @@ _KNOWN = _VIEWS | _PRODUCTS | _OTHERS | _EVALUATORS | {"CONST"}
 _MAX_TERMS, _MAX_EPILOGUE = 32, 5  # A longer formula would not fit in the registers.
 
 
-def lower(graph: api.Graph, helium: bool) -> Program:
+def lower(graph: api.Graph, helium: bool) -> RoutineWriter:
     graph, reasons = graph.map(), {}  # In the copy, no input is a constant.
     for node in graph.nodes():
         if _op(node) not in _KNOWN:
@@ -46,7 +46,7 @@ def _op(node: api.Node) -> str:
 class _Lowering:
     def __init__(self, graph: api.Graph, helium: bool) -> None:
         self.graph, self.helium, self.users = graph, helium, graph.users()
-        self.program = Program(helium, len(graph.inputs))
+        self.program = RoutineWriter(helium, len(graph.inputs))
         self.terms: dict[api.Node, Term] = {
             node: View.of(f"in{index}", node.dtype, node.shape) for index, node in enumerate(graph.inputs)
         }
@@ -56,7 +56,7 @@ class _Lowering:
                 node = node.inputs[0]
             self.homes.setdefault(node, f"out{index}")
 
-    def run(self) -> Program:
+    def run(self) -> RoutineWriter:
         for node in self.graph.nodes():
             if node not in self.terms:
                 self._lower(node)

@@ -16,7 +16,7 @@ from armpipe import api
 from .cost import GATHER, Work, compiled_loop, scalar, vector_loop
 from .formulas import INT8, INT16, INT32, Term, apply
 from .loops import copying, store
-from .program import Code, Program
+from .program import Code, RoutineWriter
 from .views import View
 from .windows import SUFFIXES, cells_of, window
 
@@ -27,7 +27,7 @@ _SUMS_BYTES, _MAX_ROWS = 2048, 16  # More rows at a time spread the cost of a ca
 class Product:
     """A node, where its result goes, and what is applied to each sum on the way."""
 
-    program: Program
+    program: RoutineWriter
     node: api.Node
     target: View
     finish: Callable[[Term], Term]

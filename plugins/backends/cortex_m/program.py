@@ -38,7 +38,7 @@ class _Step:
     macs: int
 
 
-class Program:
+class RoutineWriter:
     def __init__(self, helium: bool, inputs: int) -> None:
         self.helium = helium
         self._inputs = [f"in{index}" for index in range(inputs)]

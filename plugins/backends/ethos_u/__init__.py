@@ -11,6 +11,7 @@ from .faults.repair import repair
 from .link import link
 from .link.uncached import uncached
 from .simulator import simulate
+from .tune.rough import rough_estimate
 from .tune.search import tune
 from .vela.process import start
 
@@ -30,6 +31,7 @@ def armpipe_backends() -> list[api.Backend]:
         estimator="Vela",
         suffixes={"stream": "vela.npz", "linked": "linked.npz", "resident": "resident.npz"},
         start=start,
+        rough_estimate=rough_estimate,
         repair=repair,
         board=describe_board,
         step=step,

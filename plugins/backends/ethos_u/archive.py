@@ -11,10 +11,11 @@ import numpy as np
 
 from armpipe import api
 
-from .executor import Program, run_archive
+from .executor import CommandStream, run_archive
 from .executor.commands import as_cop1
 from .executor.contents import Span, read
 from .executor.memory import WEIGHTS
+from .hardware import HAND_OVER_CYCLES
 
 Ports = tuple[api.Port, ...]
 
@@ -29,6 +30,7 @@ def npu_step(partition: api.Partition) -> api.NpuStep:
     outputs, end = _slots(raw.outputs, "output", partition.outputs, (), end)
     edited = read(partition.files["resident"]) if "resident" in partition.files else None
     return api.NpuStep(
+        hand_over_cycles=HAND_OVER_CYCLES,
         commands=as_cop1(raw.commands),
         weights=raw.weights if weights is None else weights,
         arena_bytes=end,
@@ -59,7 +61,7 @@ def execute(partition: api.Partition, inputs: Sequence[api.Array]) -> list[api.A
 def _require_match(stream: bytes, target: str, inputs: Ports, outputs: Ports, unread: tuple[str, ...]) -> None:
     """The archive must be for this NPU, and its tensors must be these ports."""
     step = npu_step(api.Partition(target, {"stream": stream, "weights": b""}, inputs, outputs, unread))
-    if (built_for := Program(step.commands).accelerator) != target:
+    if (built_for := CommandStream(step.commands).accelerator) != target:
         raise api.ArmpipeError(f"the command stream is for {built_for}, not {target}")
 
 

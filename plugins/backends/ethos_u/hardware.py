@@ -14,6 +14,9 @@ LONGEST_AXIS = 65536
 LONGEST_STRIDE = 3
 LONGEST_DILATION = 2
 LONGEST_PADDING = 127
+# Reserving the driver, starting a job, its interrupt, and cleaning and invalidating a data cache of 32 KiB.
+HAND_OVER_CYCLES = 6000
+MACS_A_BYTE = 16  # For so many multipliers, the ports move about a byte a cycle.
 
 # Of the U55 and U65.
 TALLEST_KERNEL, LARGEST_KERNEL = 64, 4096
@@ -46,7 +49,13 @@ class Npu:
 
 # Vela can crash on a PAD of over four axes.
 _U85 = api.Capabilities(
-    compresses_weights=True, skips_zeros=True, channel_block=8, copies_to_reshape=True, pads_any_rank=False
+    product_rows=64,
+    hand_over_cycles=HAND_OVER_CYCLES,
+    compresses_weights=True,
+    skips_zeros=True,
+    channel_block=8,
+    copies_to_reshape=True,
+    pads_any_rank=False,
 )
 # Where the addends' factors differ, these shift one by 19 bits, whatever its factor is.
 _U55 = replace(_U85, skips_zeros=False, has_bool=False, matmul_bits=8, addend_shift=19)
@@ -104,7 +113,7 @@ TARGETS = [
         f"{family}-{macs}",
         family,
         frozenset({"INT", "int16", "int4"}),
-        tags=EVERY_NPU,
+        tags=(*EVERY_NPU, *[api.NO_GATHER] * (family in SMALL_NPUS)),
         macs=macs,
         capabilities=npu.capabilities,
         typical=macs == npu.typical_macs,

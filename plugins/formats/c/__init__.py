@@ -10,9 +10,9 @@ def emit(firmware: api.Firmware) -> dict[str, bytes]:
 
 
 def emit_weights(firmware: api.Firmware) -> dict[str, bytes]:
-    from .program import Program
+    from .program import CSource
 
-    program = Program(firmware)
+    program = CSource(firmware)
     return {f"{firmware.name}.bin": program.constants.image(program.layout)}
 
 

@@ -11,7 +11,7 @@ import serial
 
 from armpipe import api
 
-from .program import Program
+from .program import CSource
 from .selftest import comparisons
 
 _END, _ESCAPE = b"\xc0", b"\xdb"
@@ -24,7 +24,7 @@ _LOST = "a byte was lost or changed on its way {}. Check the cable and --baud, a
 
 def measure(firmware: api.Firmware, port: str, baud: int, seconds: float, calls: int) -> dict[str, dict[str, int]]:
     """The median cycles of each method, if every output is right."""
-    program = Program(firmware)
+    program = CSource(firmware)
     methods = [entry.method for entry in program.entries]
     golden, hows = [x.firmware.golden(calls) for x in methods], comparisons([x.firmware for x in methods])
     counts: list[list[tuple[int, int]]] = [[] for _ in methods]

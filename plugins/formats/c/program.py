@@ -29,7 +29,7 @@ class Entry:
     first_turn: int
 
 
-class Program:
+class CSource:
     def __init__(self, firmware: api.Firmware) -> None:
         self.firmware, self.schedule, self.constants = firmware, firmware.schedule(), Constants()
         self.entries: list[Entry] = []

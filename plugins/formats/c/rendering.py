@@ -12,7 +12,7 @@ from armpipe import api
 
 from .constants import MAGIC, aligned, initialiser
 from .conversions import literal
-from .program import Entry, Program, member
+from .program import CSource, Entry, member
 from .selftest import comparisons, stored_input, stored_output
 
 _FILES = {"model.h": ".h", "model.c": ".c", "selftest.c": "_selftest.c", "model.cmake": ".cmake"}
@@ -21,7 +21,7 @@ _STREAMING_CALLS = 3  # So that the self-test of a model with state shows it bei
 
 
 def render(firmware: api.Firmware, files: Mapping[str, str] = _FILES) -> dict[str, bytes]:
-    name, program = firmware.c_name, Program(firmware)
+    name, program = firmware.c_name, CSource(firmware)
     if files is _FILES and firmware.board and firmware.board.fragment:
         files = {**files, "model.ld": ".ld"}
     calls = _STREAMING_CALLS if firmware.state else 1

@@ -2,6 +2,6 @@
 
 from .archive import run_archive
 from .errors import StreamError
-from .program import Program
+from .program import CommandStream
 
-__all__ = ["Program", "StreamError", "run_archive"]
+__all__ = ["CommandStream", "StreamError", "run_archive"]

@@ -10,14 +10,14 @@ from numpy.typing import NDArray
 from .contents import Span, read
 from .errors import StreamError
 from .memory import RESIDENT, WEIGHTS
-from .program import Program
+from .program import CommandStream
 
 _PASS_BYTES = 8 << 20  # Samples share a pass up to this much memory. Wide intermediates take some 30 times as much.
 _ARENA = 1
 
 
 class _Archive(NamedTuple):
-    program: Program
+    program: CommandStream
     constants: dict[int, NDArray[np.uint8]]  # By region.
     sizes: dict[int, int]  # Of the regions that can be written.
     inputs: list[Span]
@@ -91,4 +91,4 @@ def _load(archive: bytes, shared: bytes | None) -> _Archive:
     kept = state_start + np.flatnonzero(is_kept)
     stored = {WEIGHTS: weights} | ({RESIDENT: contents.resident} if contents.resident else {})
     constants = {region: np.frombuffer(content, np.uint8)[None] for region, content in stored.items()}
-    return _Archive(Program(contents.commands), constants, sizes, inputs, outputs, kept)
+    return _Archive(CommandStream(contents.commands), constants, sizes, inputs, outputs, kept)

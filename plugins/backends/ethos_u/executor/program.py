@@ -27,7 +27,7 @@ _UNITS: dict[str, Callable[[Machine, int], None]] = {
 }
 
 
-class Program:
+class CommandStream:
     """The driver's whole payload, from `COP1` on. `accelerator` is the name in its header, such as `ethos-u55-128`."""
 
     def __init__(self, commands: bytes) -> None:

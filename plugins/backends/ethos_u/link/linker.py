@@ -17,10 +17,10 @@ from .state import overlay
 from .weights import ALIGNMENT, pooled
 
 
-def flags_for_linking(target: api.Target) -> list[str]:
+def flags_for_linking(job: api.Job) -> list[str]:
     """Ports apart show which accesses are to state. Buffers and the fast decoder would each change an encoding."""
     apart, alike = ["--separate-io-regions", "--cop-format=COP2"], ["--disable-buffering", "--disable-fwd"]
-    return apart * target.shares_state + alike * target.shares_weights
+    return apart * job.shares_state + alike * job.shares_weights
 
 
 def link(

@@ -14,7 +14,7 @@ import numpy as np
 
 from armpipe import api
 
-from ..executor import Program, StreamError
+from ..executor import CommandStream, StreamError
 from ..executor.memory import RESIDENT, WEIGHTS
 from ..hardware import Accelerator
 from ..link.accesses import extent
@@ -138,7 +138,7 @@ class Npu:
         for region, (address, size) in spans.items():
             start = max(start for start in blocks if start <= address)
             memory[region] = np.frombuffer(blocks[start], np.uint8)[None, address - start :][:, :size]
-        Program(payload).run(memory)
+        CommandStream(payload).run(memory)
         for region in memory.keys() - set(_CONSTANTS):
             machine.write(spans[region][0], memory[region].tobytes())
 

@@ -17,4 +17,4 @@ class Source:
     @classmethod
     def of(cls, graph: api.Graph, job: api.Job, flags: tuple[str, ...] = ()) -> "Source":
         graph, names = job.named(graph)
-        return cls(graph, names, api.write_tosa(graph, names), (*flags, *flags_for_linking(job.target)))
+        return cls(graph, names, api.write_tosa(graph, names), (*flags, *flags_for_linking(job)))

@@ -5,7 +5,6 @@ from typing import Any
 
 from ...config.targets import Target
 from ...errors import Declined, Rejected, blamed_on
-from ...extension.order import CORE_PRIORITY, precedence
 from ...extension.records.operators import Rewrite
 from ...extension.registry import Registry
 from ...extension.rewriter import Rewriter, Rule
@@ -13,6 +12,8 @@ from ...ir.dtypes import Array
 from ...ir.graph import Graph, Node, Origin
 from ...tosa.builder import Builder
 from .visiting import Lowering
+
+_CORE_PRIORITY = 750  # The core's rules share it, and go in the order of their lists.
 
 
 class _RewriteContext:
@@ -26,11 +27,15 @@ class _RewriteContext:
         return self.lowering.call(op, *args, **kwargs)
 
 
-class Editor:
+class PassContext:
     """Makes and rewrites TOSA for one target, with one set of plugins."""
 
-    def __init__(self, target: Target, registry: Registry) -> None:
+    def __init__(
+        self, target: Target, registry: Registry, shares_state: bool = False, shares_weights: bool = False
+    ) -> None:
+        """The graph may be one of several methods, which update one state in place or have layers in common."""
         self.target, self.registry = target, registry
+        self.shares_state, self.shares_weights = shares_state, shares_weights
         self._lowering = Lowering(target, registry)
 
     def builder(self, origin: Origin) -> Builder:
@@ -47,7 +52,7 @@ class Editor:
 
     def rewriter(self, graph: Graph, rewrites: Iterable[Rewrite]) -> Rewriter:
         chosen = [rewrite for rewrite in rewrites if self.target.matches(rewrite.targets)]
-        chosen.sort(key=lambda each: (-CORE_PRIORITY, "") if self.registry.owner(each) == "core" else precedence(each))
+        chosen.sort(key=lambda each: -_CORE_PRIORITY if self.registry.owner(each) == "core" else -each.priority)
         return Rewriter(graph, map(self._rule, chosen))
 
     def _rule(self, rewrite: Rewrite) -> Rule:

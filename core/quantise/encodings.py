@@ -21,7 +21,7 @@ from .weights.gptq import HIGHEST, Rounded
 _ALIKE = 1.5  # Scales that differ by less than this may as well be one.
 
 
-class Plan:
+class Encodings:
     def __init__(
         self, calibrated: Calibrated, schemes: Schemes, target: Target, shared: Mapping[Node, QParams] | None = None
     ) -> None:

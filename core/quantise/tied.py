@@ -18,7 +18,7 @@ T = TypeVar("T", bound=Hashable)
 _VIEWS = ("tosa.RESHAPE", "tosa.TRANSPOSE", "tosa.TILE")
 
 
-class Twins:
+class TiedLayers:
     """Layers with equal weights are `copies`. From each, the graphs are walked back for as long as they agree."""
 
     def __init__(self, graphs: Sequence[Graph]) -> None:

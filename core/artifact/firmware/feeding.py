@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from ..ir.guards import Term, input_ranges
+from ...ir.guards import Term, input_ranges
 
 
 def about(report: Mapping[str, Any]) -> dict[str, str]:
