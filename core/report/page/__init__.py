@@ -8,9 +8,10 @@ import jinja2
 
 from ...artifact.firmware.feeding import about
 from ...artifact.firmware.names import identifier
+from ...artifact.manifest import system_of
 from ...ir.ports import Port
 from .. import costs
-from ..summary import checked_on, estimate, milliseconds, size, system_of, verification
+from ..summary import checked_on, estimate, milliseconds, size, verification
 
 FILE = "report.html"
 UNRENDERABLE = jinja2.TemplateError, ArithmeticError, AttributeError, LookupError, TypeError, ValueError
