@@ -102,15 +102,15 @@ def sample_shapes(source: Any, ports: Sequence[FileInput]) -> dict[str, Shape]:
     return shapes
 
 
-def shape_of(port: FileInput, ports: Sequence[FileInput], known: Mapping[str, Shape]) -> Shape:
-    """Axes of one name have one size, and a batch that nothing gives is 1."""
+def shape_of(port: FileInput, ports: Sequence[FileInput], known: Mapping[str, Shape], is_state: bool) -> Shape:
+    """Axes of one name have one size, and a batch that nothing gives is 1. State may have its batch on any axis."""
     if port.name in known:
         return known[port.name]
     sizes: dict[int | str, int] = {x.shape[0]: 1 for x in ports if x.shape and len(x.shape) > 1}
     for other in ports:
         sizes |= dict(zip(other.shape or (), known.get(other.name, ()), strict=False))
     shape = [
-        size if isinstance(size, int) else sizes.get(size, int(axis == 0 or "batch" in size.lower()))
+        size if isinstance(size, int) else sizes.get(size, int(is_state or axis == 0 or "batch" in size.lower()))
         for axis, size in enumerate(port.shape or ())
     ]
     if port.shape is None or any(not shape[axis] for _, axis in open_axes([port])):

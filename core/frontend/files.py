@@ -67,11 +67,12 @@ class Imported:
     @cached_property
     def _translation(self) -> tuple[dict[str, Node], Translated]:
         g, inputs = AtenWriter(), {}
+        paired = file_ports.paired_inputs(self.options.state or (), self.method.inputs)
         for port in self.method.inputs:
             if port.name in self.fixed:
                 inputs[port.name] = g.const(self.fixed[port.name], port.dtype)
                 continue
-            shape = file_ports.shape_of(port, self.method.inputs, self.shapes)
+            shape = file_ports.shape_of(port, self.method.inputs, self.shapes, port.name in paired)
             limits.TENSOR.check(f"the input {port.name}", math.prod(shape))
             inputs[port.name] = graph_input(port.name, shape, port.dtype)
         with _failing(lambda: f"{self.path}: cannot import {g.origin}"):

@@ -252,7 +252,9 @@ def test_signatures_are_methods_that_share_variables(tmp_path, dtype):
     build = armpipe.compile(net.save(tmp_path / "model.tflite"), target=FLOAT if dtype == "float32" else U85)
     methods, row = build.methods, np.full((1, 8), 100, dtype)
     methods["push"](row)
-    assert np.array_equal(methods["peek"](np.zeros((4, 8), dtype)), np.vstack([np.arange(8, 32).reshape(3, 8), row]))
+    assert np.array_equal(
+        methods["peek"](np.zeros((4, 8), dtype))["y0"], np.vstack([np.arange(8, 32).reshape(3, 8), row])
+    )
 
 
 def test_weights_as_converters_store_them(tmp_path):

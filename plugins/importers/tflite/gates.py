@@ -72,7 +72,7 @@ def lstm(
     def driven(source: Codes, node: Node, gates: Any, bias: api.Array) -> Node:
         kernel = b.const(np.concatenate([gates[at].node.value for at in order])[:, None, None], INT8)
         sums = b.conv(b.reshape(node, (1, 1, -1, node.shape[-1])), kernel, b.const(bias, INT32))
-        factors = [float(source.scale * gates[at].scale) / _GATE_SCALE for at in order]
+        factors = [float(source.scale) * float(gates[at].scale) / _GATE_SCALE for at in order]
         return rescaled(b, b.like(sums, input_zp=source.zero_point), INT16, np.repeat(factors, size))
 
     def product(first: Node, second: Node, dtype: api.DType, factor: float, zero_point: int = 0) -> Node:

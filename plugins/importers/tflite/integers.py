@@ -1,7 +1,7 @@
 """Quantised operators with TensorFlow Lite Micro's bits, as TOSA over integers.
 
 Each takes the form of its result, `y`, and then its inputs. One that gives None has no exact form for these.
-Scales are float32, and each factor is computed in the precision that the kernel computes it in.
+Scales are float32, and factors are computed from them in float64, as the kernels do.
 """
 
 import math
@@ -54,7 +54,7 @@ def rectified(low: float, high: float, b: Builder, y: Codes, x: Codes) -> Node:
 
 
 def leaky_relu(b: Builder, y: Codes, x: Codes, *, alpha: float = 0.0) -> Node | None:
-    above, below = float(x.scale / y.scale), float(x.scale * np.float32(alpha) / y.scale)
+    above, below = float(x.scale) / float(y.scale), float(x.scale) * alpha / float(y.scale)
     if x.dtype is INT8:
         centred = tables.CODES - x.zero_point
         entries = np.where(centred >= 0, fixed.scaled(centred, above), fixed.scaled(centred, below))

@@ -133,8 +133,6 @@ def fully_connected(
     outputs, inputs = weight.node.shape
     shape = (*x.node.shape[:-1], outputs) if keep_num_dims else (-1, outputs)
     factors = _factors(y, x, weight, outputs)
-    if weight.scales.size == 1:
-        factors = np.full(outputs, float(x.scale * weight.scale) / float(y.scale))
     if _are_fixed(x, weight, bias):
         convolve = partial(b.conv, b.reshape(x.node, (1, 1, -1, inputs)))
         return b.reshape(_layer(b, y, x, convolve, _centred(weight)[:, None, None], bias, factors), shape)
@@ -158,7 +156,7 @@ def batch_matmul(
     batch = np.broadcast_shapes(left.shape[:-2], right.shape[:-2])
     stacks = (b.reshape(b.expand(z, (*batch, *z.shape[-2:])), (-1, *z.shape[-2:])) for z in (left, right))
     sums = b.op("MATMUL", *stacks, a_zp=x.zero_point, b_zp=other.zero_point)
-    result = rescaled(b, sums, y.dtype, float(x.scale * other.scale) / float(y.scale), 0, y.zero_point)
+    result = rescaled(b, sums, y.dtype, float(x.scale) * float(other.scale) / float(y.scale), 0, y.zero_point)
     return b.reshape(result, (*batch, *result.shape[1:]))
 
 

@@ -58,6 +58,7 @@ class Walk:
                 g.enter(tensor.name, "tflite.QUANTIZE")
                 x = g.tosa.rescale(g.cast(x, INT16), INT8, output_zp=-128)
             held.append(x)
+            self.suits_micro &= x.shape == tensor.shape  # It cannot resize.
         outputs = self._subgraph(index, held)
         for at, tensor in enumerate(graph.tensors[at] for at in graph.outputs):
             if tensor.is_unsigned:
@@ -114,8 +115,6 @@ class Walk:
             operands = [(value(at), graph.tensors[at]) if at >= 0 else None for at in each.inputs]
             results = self._operation(each, operands, outputs, layer)
             values |= zip(each.outputs, results, strict=True)
-            shapes = zip(results, outputs, strict=True)
-            self.suits_micro &= all(x.shape == y.shape for x, y in shapes if isinstance(x, api.Node))
         return list(map(value, graph.outputs))
 
     def _read(self, name: str, like: Tensor) -> api.Node:
@@ -190,16 +189,14 @@ class Walk:
     ) -> list[api.Node] | None:
         """The operator in integers, if it has such a form."""
         b, op, options = self.g.tosa, each.op, each.options
-        inputs = [operand and _as_codes(*operand) for operand in operands]
+        inputs = [operand and _as_codes(*operand, op == "QUANTIZE") for operand in operands]
         coded = [x for x in inputs if isinstance(x, Codes)]
         if not coded or any(isinstance(x, api.Node) and x.dtype.is_float for x in inputs):
             return None
         bare = [x.node if isinstance(x, Codes) else x for x in inputs]
         if op in operators.ORDER_ALONE:
             return self._on_reals(op, bare, options)
-        wanted = _as_codes(b.full((1,), 0, outputs[0].held_as), outputs[0])
-        if op == "QUANTIZE" and isinstance(wanted, api.Node) and outputs[0].scale is not None:  # To int32.
-            wanted = Codes(wanted, outputs[0].scale, outputs[0].zero_point)
+        wanted = _as_codes(b.full((1,), 0, outputs[0].held_as), outputs[0], op == "QUANTIZE")
         if not isinstance(wanted, Codes):
             return None
         self.suits_micro &= op == "QUANTIZE" or not outputs[0].is_unsigned
@@ -244,7 +241,7 @@ class Walk:
         return self.g.tosa.op(api.QUANTISE, x, **attrs)
 
 
-def _as_codes(x: api.Node, tensor: Tensor) -> Codes | api.Node:
+def _as_codes(x: api.Node, tensor: Tensor, may_be_wide: bool) -> Codes | api.Node:
     """A bias or an index is no more than its integers."""
-    is_coded = tensor.scale is not None and x.dtype in (INT8, INT16)
+    is_coded = may_be_wide or x.dtype in (INT8, INT16)
     return Codes(x, tensor.scale, tensor.held_zero_point) if is_coded and tensor.scale is not None else x
