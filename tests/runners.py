@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from armpipe_plugins.backends.ethos_u.executor import Program
+from armpipe_plugins.backends.ethos_u.executor import CommandStream
 from armpipe_plugins.backends.ethos_u.hardware import ACCELERATORS
 from armpipe_plugins.backends.ethos_u.simulator.npu import Npu, Outcome
 from armpipe_plugins.backends.ethos_u.simulator.qemu import LR, PC, booted
@@ -32,7 +32,7 @@ class BorrowedRunner:
             spans = list(zip(machine.words(addresses, 2 * count)[::2], machine.words(sizes, count), strict=True))[:3]
             blocks = [machine.read(address, size) if address else b"" for address, size in spans]
             regions = {at: np.frombuffer(bytearray(block), np.uint8)[None] for at, block in enumerate(blocks)}
-            Program(machine.read(payload, payload_bytes)).run(regions)
+            CommandStream(machine.read(payload, payload_bytes)).run(regions)
             for at in range(1, len(spans)):
                 machine.write(spans[at][0], regions[at].tobytes())
             outcome.jobs += 1

@@ -14,7 +14,7 @@ from torch import nn
 
 import armpipe
 from armpipe.cli.simulation import simulate
-from armpipe_plugins.backends.ethos_u.executor import Program
+from armpipe_plugins.backends.ethos_u.executor import CommandStream
 from helpers import U55, U65, Function, compiled, firmware_of, normal
 
 HERE, LINE = Path(__file__).parent, 32
@@ -89,7 +89,7 @@ class Cached:
         self.walked.append(sizes[0])
         memory = {at: self.behind[None, regions[at] - self.arena :][:, :65536] for at in range(count)}
         try:
-            Program(self.behind[payload - self.arena :][:payload_bytes].tobytes()).run(memory)
+            CommandStream(self.behind[payload - self.arena :][:payload_bytes].tobytes()).run(memory)
         except armpipe.ArmpipeError:
             return -1
         self._write_back(slice(None))  # A cache may evict a line at any time.

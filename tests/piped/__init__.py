@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from armpipe.ir.ports import Port
-from armpipe_plugins.backends.ethos_u.executor import Program
+from armpipe_plugins.backends.ethos_u.executor import CommandStream
 from armpipe_plugins.backends.ethos_u.link.accesses import extent
 from helpers import firmware_of
 
@@ -81,7 +81,7 @@ class Firmware:
             commands = self._block()
             self._send(struct.pack("2i", *self._constant_bytes(commands.tobytes())))
             regions = [self._block() for _ in range(4)]
-            Program(commands.tobytes()).run({number: region[None] for number, region in enumerate(regions)})
+            CommandStream(commands.tobytes()).run({number: region[None] for number, region in enumerate(regions)})
             self.jobs += 1
             self._send(regions[1].tobytes())
         return status, self._block()
