@@ -220,7 +220,10 @@ def _torch_padding(pad: Shape) -> list[int]:
 def _convolution(apply: Callable[..., Tensor], summed_axes: Callable[[Tensor], list[int]]) -> Evaluator:
     """Wrap a float convolution of one weight tensor, so that it is exact on integers and takes samples."""
 
-    def convolve(x: Tensor, weight: Tensor, bias: Tensor, input_zp: int = 0, **attrs: Any) -> Tensor:
+    def convolve(
+        x: Tensor, weight: Tensor, bias: Tensor, input_zp: int = 0, weight_zp: int = 0, **attrs: Any
+    ) -> Tensor:
+        weight = weight.short() - weight_zp if weight_zp else weight
         if max(len(weight), len(bias)) > 1:
             samples = zip(*(tensor.split(1) for tensor in _for_each_sample(x, weight, bias)), strict=True)
             return torch.cat([convolve(x, weight, bias, input_zp, **attrs) for x, weight, bias in samples])
@@ -228,7 +231,7 @@ def _convolution(apply: Callable[..., Tensor], summed_axes: Callable[[Tensor], l
             return _channels_last(
                 apply(_channels_first(x).float(), weight[0].float(), bias[0].float(), **attrs), len(x)
             )
-        reach = int(weight[0].abs().sum(summed_axes(weight[0])).max()) << 8 * x.element_size()
+        reach = int(weight[0].short().abs().sum(summed_axes(weight[0])).max()) << 8 * x.element_size()
         exact = torch.float32 if reach < _EXACT_IN_FLOAT32 else torch.float64
         sums = apply(_channels_first(x).to(exact) - input_zp, weight[0].to(exact), None, **attrs)
         return _channels_last(sums, len(x)).to(bias.dtype) + bias[0]

@@ -337,7 +337,15 @@ def _convolved(x: Node, weight: Node, bias: Node, sizes: Shape, inputs: int, out
 
 @define("CONV2D CONV3D", 3, WINDOWED, Kind.CONVOLUTION)
 def _conv(
-    x: Node, weight: Node, bias: Node, *, pad: Shape, stride: Shape, dilation: Shape, input_zp: int = 0
+    x: Node,
+    weight: Node,
+    bias: Node,
+    *,
+    pad: Shape,
+    stride: Shape,
+    dilation: Shape,
+    input_zp: int = 0,
+    weight_zp: int = 0,
 ) -> Result:
     _require_rank(len(stride) + 2, input=x, weight=weight)
     sizes = _windows(x.shape[1:-1], weight.shape[1:-1], stride, pad, dilation)
@@ -346,7 +354,15 @@ def _conv(
 
 @define("DEPTHWISE_CONV2D", 3, WINDOWED, Kind.CONVOLUTION)
 def _depthwise(
-    x: Node, weight: Node, bias: Node, *, pad: Shape, stride: Shape, dilation: Shape, input_zp: int = 0
+    x: Node,
+    weight: Node,
+    bias: Node,
+    *,
+    pad: Shape,
+    stride: Shape,
+    dilation: Shape,
+    input_zp: int = 0,
+    weight_zp: int = 0,
 ) -> Result:
     _require_rank(4, input=x, weight=weight)
     sizes = _windows(x.shape[1:3], weight.shape[:2], stride, pad, dilation)

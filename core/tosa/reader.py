@@ -124,7 +124,9 @@ def _attributes(node: Node, attrs: dict[str, Any], fields: _Object) -> dict[str,
     name = node.op.removeprefix("tosa.")
     attrs |= {key: tuple(fields.numbers(field).tolist()) for field, key in enumerate(_VECTORS.get(name, "").split())}
     attrs |= {key: value[0] for key, value in attrs.items() if key.endswith("_zp") or key == "value" or name == "MUL"}
-    require(not attrs.pop("weight_zp", 0), "its weights have a zero point")
+    if not attrs.get("weight_zp", 1):
+        del attrs["weight_zp"]
+    require(name != "TRANSPOSE_CONV2D" or "weight_zp" not in attrs, "its weights have a zero point")
     match name:
         case "RESCALE":
             rounding = ts.RoundingMode(fields.number(1, "I")).name

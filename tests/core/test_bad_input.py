@@ -47,7 +47,7 @@ MODELS = {
     "it is empty": lambda pt2, layer: b"",
     "it is cut short": lambda pt2, layer: pt2[: len(pt2) // 2],
     "Bad CRC": lambda pt2, layer: flipped(pt2, pt2.index(layer.weight.detach().numpy().tobytes())),
-    "of another format": lambda pt2, layer: b"\x1c\0\0\0TFL3" + bytes(100),
+    "of another format": lambda pt2, layer: b"GGUF" + bytes(100),
     "git lfs pull": lambda pt2, layer: b"version https://git-lfs.github.com/spec/v1\noid sha256:0\n",
     "a state dict": lambda pt2, layer: written(torch.save, layer.state_dict()),
     "a pickle": lambda pt2, layer: written(torch.save, layer, _use_new_zipfile_serialization=False),

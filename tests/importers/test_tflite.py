@@ -8,6 +8,7 @@ from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.interpreter import OpResolverType
 
 import armpipe
+from armpipe.tosa import reader
 from tflite_files import SAME, VALID, Net, in_litert, in_micro, options, samples
 
 U55, U85, FLOAT = "ethos-u55-128", "ethos-u85-256", "TOSA-1.0+FP"
@@ -154,14 +155,17 @@ def test_a_sum_is_exact_for_every_pair_of_codes(tmp_path):
     assert not differing(build, in_micro(path, inputs), build.run(inputs, stream=True))
 
 
-def test_uint8_files_keep_their_ports_and_weights(tmp_path):
+@pytest.mark.parametrize("target", [U55, U85])
+def test_uint8_files_keep_their_ports_and_weights(tmp_path, target):
     net = Net("uint8")
     x = net.input(1, 6, 6, 4, name="pixels")
     y = net.op("CONV_2D", [x, *net.weights(x, (8, 3, 3, 4))], (1, 6, 6, 8), options("Conv2D", **steps(1)), scale=0.1)
     single = options("DepthwiseConv2D", **steps(2), depthMultiplier=1)
     net.out("DEPTHWISE_CONV_2D", [y, *net.weights(y, (1, 3, 3, 8), 3)], (1, 3, 3, 8), single, scale=0.2)
     path = net.save(tmp_path / "model.tflite")
-    build, inputs = armpipe.compile(path, target=U55, strict=True), samples(path)
+    build, inputs = armpipe.compile(path, target=target, strict=True), samples(path)
+    written_ops = [node.op for node in reader.read(build.files["partition0.tosa"]).nodes()]
+    assert sum(op.endswith("CONV2D") for op in written_ops) == 2
     assert not differing(build, in_litert(path, inputs), build.run(inputs, stream=True))
     assert [(port["name"], port["dtype"]) for port in build.report["inputs"]] == [("pixels", "uint8")]
 

@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+import numpy as np
+
 from armpipe import api
 
 from .products import reshaped, with_cheap_operands
@@ -15,12 +17,33 @@ _AT_ANY_RANK = [
 
 def fusable(graph: api.Graph, target: api.Target) -> api.Graph:
     """No rewrite may follow, as it would undo this."""
-    return _read_in_one_rank(_with_own_widening(with_cheap_operands(graph.map(_without_identity), target)))
+    return _read_in_one_rank(
+        _with_own_widening(with_cheap_operands(graph.map(_without_identity).map(_with_weight_zero_point), target))
+    )
 
 
 def _without_identity(node: api.Node, operands: tuple[api.Node, ...]) -> api.Node | None:
     """A rewrite puts one between steps that are not to be merged again."""
     return operands[0] if node.op == "tosa.IDENTITY" else None
+
+
+def _with_weight_zero_point(node: api.Node, operands: tuple[api.Node, ...]) -> api.Node | None:
+    """conv(x, v) + conv(x, w) -> conv(x, v + w), where a zero point brings those into int8, as for a uint8 file"""
+    if node.op != "tosa.ADD" or operands[0].op not in ("tosa.CONV2D", "tosa.DEPTHWISE_CONV2D"):
+        return None
+    first, second = operands
+    (x, weight, bias), window = first.inputs, {key: own for key, own in first.attrs.items() if key != "weight_zp"}
+    if (second.op, second.attrs, second.inputs[:1]) != (first.op, window, (x,)) or x.dtype is not api.DType.INT8:
+        return None
+    _, more, other_bias = second.inputs
+    if more.shape != weight.shape or weight.dtype is not api.DType.INT8 or other_bias.scalar != 0:
+        return None
+    total = weight.value.astype(np.int16) - first.attrs.get("weight_zp", 0) + more.value
+    zero_point = -128 - int(total.min(initial=0))
+    if total.max(initial=0) + zero_point > 127:
+        return None
+    codes = replace(weight, attrs={"value": (total + zero_point).astype(np.int8)})
+    return replace(first, inputs=(x, codes, bias), attrs=window | {"weight_zp": zero_point})
 
 
 def _with_own_widening(graph: api.Graph) -> api.Graph:
