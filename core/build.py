@@ -1,6 +1,7 @@
 """A finished build."""
 
 import os
+import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -11,7 +12,7 @@ from .artifact import folder
 from .artifact.firmware.driver import driver_of
 from .artifact.firmware.formats import with_formats
 from .artifact.firmware.names import identifier
-from .artifact.manifest import REPORT, model_outputs
+from .artifact.manifest import REPORT
 from .artifact.schema import Evaluation, Report, with_evaluation, with_firmware
 from .data import samples
 from .data.classes import class_count
@@ -26,7 +27,7 @@ from .report import page
 from .report.costs import by_module
 from .report.summary import summary
 from .runtime import calling, runner
-from .runtime.accuracy.parts import OutputPart
+from .runtime.clipping import Clipping, ClippingWarning, clipping_notices
 from .runtime.evaluation import Metric, evaluate
 from .runtime.execution import Engine, executor, has_stream
 from .runtime.methods import Methods, carried, chosen, files_of, methods_of
@@ -90,7 +91,13 @@ class Build:
         build recorded.
         """
         report, fixed, execute = self._runnable(method, stream, reference)
-        return runner.run(report, fixed, samples_for(report, inputs, samples.Preprocessing.of(preprocessing)), execute)
+        given, clipping = samples_for(report, inputs, samples.Preprocessing.of(preprocessing)), Clipping(report)
+        outputs = runner.run(report, fixed, given, execute)
+        for index in range(len(outputs[0])):
+            clipping.add(*([column[index, ...] for column in side] for side in (given, outputs)))
+        for notice in clipping_notices(clipping.shares()):
+            warnings.warn(notice, ClippingWarning, stacklevel=2)
+        return outputs
 
     def evaluate(
         self,
@@ -152,8 +159,7 @@ def evaluated(
     report, fixed, execute = build._runnable(method, stream, reference)
     compiled = partial(runner.windows, report, fixed, execute=execute)
     beside = None if model is None else model_beside(model, report, build.files)
-    names, parts = [port["model_name"] for port in model_outputs(report)], report["output_parts"]
-    result = evaluate(data, compiled, beside, names, list(map(OutputPart.from_json, parts)), metric)
+    result = evaluate(data, compiled, beside, report, metric)
     result["stream"] = stream
     report.update(with_evaluation(report, result))
     try:

@@ -64,6 +64,7 @@ class Evaluation(TypedDict, total=False):
     worst_part: Worst | None
     worst_samples: list[Worst]
     by_sample: list[float]
+    clipped: dict[str, float]  # The share of each port's values, if any.
     metric: float
     stream: bool
 

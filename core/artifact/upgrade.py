@@ -34,4 +34,4 @@ def _part(index: int, port: Port) -> OutputPart:
     several = [axis for axis, size in enumerate(shape) if size > 1]
     axis = (1 if shape[1] > 1 else None) if len(shape) == 4 and len(several) > 1 else max(several, default=None)
     is_fraction = port.zero_point == port.dtype.limits[0] and 255 * (port.scale or 1) < 1.01
-    return OutputPart(index, Purpose.PROBABILITIES if is_fraction else Purpose.LOGITS, whole, axis)
+    return OutputPart(index, Purpose.PROBABILITIES if is_fraction else Purpose.LOGITS, whole, axis, is_bounded=True)

@@ -12,6 +12,7 @@ from ..build import Build, backend_of, dataset_for, evaluated
 from ..data.samples import Preprocessing
 from ..errors import ArmpipeError
 from ..report.summary import evaluation
+from ..runtime.clipping import clipping_notices
 from ..runtime.execution import has_stream
 from ..runtime.methods import chosen
 from ..runtime.stored import is_as_verified
@@ -56,6 +57,7 @@ def eval_command(
             loaded.save(build)
     except ArmpipeError as error:
         warn([f"the results are not in the build's report: {error}"])
+    warn(clipping_notices(result["clipped"]))
     if as_json:
         print_json({key: value for key, value in result.items() if key != "by_sample"})
     elif not quiet:

@@ -1,6 +1,7 @@
 """armpipe run"""
 
 import os
+import warnings
 from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
@@ -13,8 +14,9 @@ from ..artifact.manifest import model_outputs
 from ..build import Build
 from ..data.samples import Preprocessing, npz_bytes
 from ..errors import ArmpipeError
+from ..runtime.clipping import ClippingWarning
 from ..runtime.methods import chosen
-from .console import AsJson, Quiet, print_json, results
+from .console import AsJson, Quiet, print_json, results, warn
 from .methods import Method
 from .preprocessing import with_preprocessing
 
@@ -43,9 +45,10 @@ def run_command(
     names = [port["model_name"] for port in model_outputs(chosen(loaded.report, method))]
     if (is_bare := output.suffix.lower() == ".npy") and len(names) > 1:
         raise ArmpipeError(f"a .npy file holds one array, and the model gives {len(names)}; give --output a .npz file")
-    outputs = loaded.run(
-        inputs, method=method, stream=stream, reference=reference, **Preprocessing.among(stated).to_json()
-    )
+    with warnings.catch_warnings(record=True, action="always", category=ClippingWarning) as caught:
+        how = Preprocessing.among(stated).to_json()
+        outputs = loaded.run(inputs, method=method, stream=stream, reference=reference, **how)
+    warn(str(each.message) for each in caught or () if each.category is ClippingWarning)
     arrays = dict(zip(names, outputs, strict=True))
     partial = output.parent / f".{output.name}.{os.getpid()}"
     try:

@@ -7,12 +7,14 @@ from itertools import islice, repeat, tee
 
 import numpy as np
 
-from ..artifact.schema import Evaluation
+from ..artifact.manifest import model_outputs, output_name
+from ..artifact.schema import Evaluation, Report
 from ..data.samples import Sample
 from ..errors import ArmpipeError
 from ..ir.dtypes import Array
 from .accuracy.errors import Errors, is_right
 from .accuracy.parts import OutputPart, Purpose
+from .clipping import Clipping
 
 Runs = Callable[[Iterable[Sequence[Array]]], Iterator[list[Array]]]
 Metric = Callable[..., float]
@@ -25,8 +27,7 @@ def evaluate(
     data: Iterable[Sample],
     compiled: Runs,
     model: Runs | None,
-    output_names: Sequence[str],
-    parts: Sequence[OutputPart],
+    report: Report,
     metric: Metric | None,
 ) -> Evaluation:
     """One pass over the data. Outputs are kept only for a metric."""
@@ -34,10 +35,12 @@ def evaluate(
     expected: Iterator[list[Array] | None] = model(each.inputs for each in for_model) if model else repeat(None)
     del for_model
     rows = zip(samples, compiled(each.inputs for each in for_build), expected, strict=False)
-    errors = Errors(output_names, parts)
+    parts = list(map(OutputPart.from_json, report["output_parts"]))
+    errors, clipping = Errors(list(map(output_name, model_outputs(report))), parts), Clipping(report)
     names, labels, right, float_right, kept = [], [], [], [], []
     for sample, got, want in rows:
         names.append(sample.name)
+        clipping.add(sample.inputs, got)
         if want:
             errors.add(want, got)
         if sample.label is not None:
@@ -54,7 +57,7 @@ def evaluate(
             kept.append((want, got))
     if not model and not labels:
         raise ArmpipeError("there is nothing to judge the outputs by: give the labels, the float model, or both")
-    result: Evaluation = {"samples": len(names)}
+    result: Evaluation = {"samples": len(names), "clipped": clipping.shares()}
     if right:
         result["top1"] = float(np.mean(right))
         result["wrong"] = list(islice((name for name, is_so in zip(names, right, strict=False) if not is_so), _LISTED))

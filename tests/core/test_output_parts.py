@@ -9,7 +9,7 @@ from torch import nn
 from armpipe import ArmpipeError
 from armpipe.runtime.accuracy.errors import Errors
 from armpipe.runtime.accuracy.parts import OutputPart, Purpose
-from helpers import FP, INT, Function, compiled, expected, normal
+from helpers import FP, INT, Function, cli, compiled, expected, normal
 
 
 def reading(model, x, **options):
@@ -94,6 +94,20 @@ def test_a_regression_has_no_agreement():
     model, x = Function(lambda f, x: f(x) + 1013, nn.Linear(8, 1)), normal(1, 8)
     result = compiled(model, x, target=INT).evaluate(x, model=model)
     assert result["agreement"] is None and result["sqnr_db"] < 10 < 50 < result["by_output"][0]
+
+
+def test_run_and_eval_count_what_clips(tmp_path):
+    model, x = Function(lambda f, x: (f(x), (9 * x).clamp(-1, 1)), nn.Linear(8, 8)), normal(1, 8, samples=64)
+    build = compiled(model, x, target=INT)
+    port = build.report["inputs"][0]
+    codes = (5 * x / port["scale"] + port["zero_point"]).numpy()
+    assert build.evaluate(x / 2, model=model)["clipped"] == {}
+    clipped = build.evaluate(5 * x, model=model)["clipped"]
+    assert clipped["inputs_0"] == np.mean((codes < -129) | (codes > 128)) and clipped.keys() == {"inputs_0", "output_0"}
+    build.save(tmp_path / "out")
+    np.save(tmp_path / "x.npy", 5 * x.numpy())
+    done = cli("run", tmp_path / "out", "--inputs", tmp_path / "x.npy", "-o", tmp_path / "y.npz")
+    assert done.returncode == 0 and f"warning: {clipped['inputs_0']:.1%} of the values of inputs_0" in done.stderr
 
 
 def test_expected_agreement_is_what_many_samples_count():

@@ -33,6 +33,7 @@ class OutputPart:
     filler: float | None = None  # Values at or beyond this are a mask's.
     is_decisive: bool = False  # Whether the best score stands so far out that this is surely a classifier.
     gate: int | None = None  # The place along `axis` of a detector's score for there being an object at all.
+    is_bounded: bool = False  # Whether the model itself saturates it, as a sigmoid or a clamp does.
 
     def index(self, shape: Sequence[int]) -> tuple[Array, ...]:
         """Picks the part out of one sample's output."""
@@ -88,8 +89,7 @@ class OutputPart:
     @classmethod
     def from_json(cls, entry: Mapping[str, Any]) -> "OutputPart":
         runs = tuple(each and tuple(map(tuple, each)) for each in entry["runs"])
-        rest = entry["axis"], tuple(entry["centre"]), entry["filler"], entry["is_decisive"], entry["gate"]
-        return cls(entry["output"], Purpose(entry["purpose"]), runs, *rest)
+        return cls(**{**entry, "purpose": Purpose(entry["purpose"]), "runs": runs, "centre": tuple(entry["centre"])})
 
 
 def runs_of(indices: Array, size: int) -> Runs | None:

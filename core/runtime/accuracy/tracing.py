@@ -21,6 +21,7 @@ _NEAREST_CALLS = 16
 _SMALLEST_FILLER = 50.0
 _KEEP_VALUES = ("tosa.IDENTITY", "prim.PRECISE", "prim.PIN", "prim.BELOW_PEAK", "tosa.CAST")
 _KEEP_CHANNELS = ("tosa.RESIZE", "tosa.AVG_POOL2D", "tosa.MAX_POOL2D")
+_SATURATING = ("tosa.SIGMOID", "tosa.TANH", "tosa.ERF", "tosa.SIN", "tosa.COS", "tosa.MINIMUM", "tosa.SELECT")
 _ENDS = {"tosa.SIGMOID": Purpose.PROBABILITIES, "tosa.RECIPROCAL": Purpose.RELATIVE}
 
 
@@ -31,6 +32,7 @@ class _Label(NamedTuple):
     layer: tuple[str, str, str]
     gain: int = 0  # The logarithm of the constant that it was scaled by.
     filler: float | None = None
+    is_bounded: bool = False
 
 
 def tails(graph: Graph, count: int) -> Graph:
@@ -63,7 +65,7 @@ def traced_parts(index: int, output: Node) -> list[OutputPart]:
         # Rows that were flattened together are no longer one decision each.
         purpose = Purpose.VALUES if varying and axis is None else label.purpose
         runs = tuple(map(runs_of, spans, output.shape))
-        parts.append(OutputPart(index, purpose, runs, axis, filler=label.filler))
+        parts.append(OutputPart(index, purpose, runs, axis, filler=label.filler, is_bounded=label.is_bounded))
     return parts
 
 
@@ -96,7 +98,9 @@ class _Tracer:
             purpose, axis = Purpose.PROBABILITIES, along
         elif axis is None and 1 < node.size <= FEW_CHANNELS:
             axis = int(np.argmax(node.shape))
-        number = self._number(_Label(purpose, (node.origin.op, node.origin.module, node.origin.source)))
+        number = self._number(
+            _Label(purpose, (node.origin.op, node.origin.module, node.origin.source), is_bounded=along is not None)
+        )
         channels = np.zeros((1,) * node.rank) if axis is None else np.indices(node.shape, sparse=True)[axis]
         return np.array([np.full(channels.shape, number), channels], np.float32)
 
@@ -137,7 +141,10 @@ class _Tracer:
         if node.op == "tosa.MUL" and any(x.op == "tosa.RECIPROCAL" for x in computed):
             return None  # A quotient of two tensors may well be near zero.
         purpose = _ENDS.get(node.op, Purpose.VALUES)
-        marks = self._changed(marks, lambda label: label._replace(purpose=purpose, filler=None))
+        is_bounded = node.op in _SATURATING or (node.op == "tosa.CLAMP" and node.attrs["high"] < 1e30)
+        marks = self._changed(
+            marks, lambda x: x._replace(purpose=purpose, filler=None, is_bounded=x.is_bounded or is_bounded)
+        )
         return np.array([marks[0], marks[1] * (purpose is not Purpose.PROBABILITIES)], np.float32)
 
     def _scaled(self, marks: Array, factor: Node) -> Array:
