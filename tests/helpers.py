@@ -61,7 +61,7 @@ def expected(model, *columns):
     return [as_array(torch.stack(column)) for column in zip(*rows, strict=True)]
 
 
-def check(model, *columns, target, db=None, whole=True, **options):
+def check(model, *columns, target, db=None, whole=True, unseen=None, **options):
     """Compile and validate a model, and hold its result against PyTorch's: for an NPU, that of the command stream.
 
     Integer and bool outputs must be equal. Float ones must reach `db`: by default 30 if quantised, else 80.
@@ -72,7 +72,7 @@ def check(model, *columns, target, db=None, whole=True, **options):
     if not report["target"].startswith("TOSA-0.80"):
         for partition in report["partitions"]:
             reference.validate(build.files[partition["tosa"]], report["profiles"] + report["extensions"])
-    few = tuple(column[:4] for column in columns)
+    few = unseen or tuple(column[:4] for column in columns)
     actual = build.run(few, stream=report["verification"] is not None)
     for want, got in zip(expected(model, *few), actual, strict=True):
         assert (got.shape, got.dtype) == (want.shape, want.dtype)

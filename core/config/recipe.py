@@ -48,6 +48,8 @@ class Recipe:
         for key in stored.keys() & {"vela_config", "board"} if where != "the recipe" else ():
             beside = Path(where).parent / stored[key]
             stored[key] = beside if beside.is_file() else stored[key]
+        if stored.get("min_sqnr") == 0 and any(map(overrides.get, ("max_top1_drop", "metric", "compress", "latency"))):
+            del stored["min_sqnr"]  # What one build accepted is no licence for another search.
         given = {**stored, **overrides}
         return cls(Options.of(given), sections, dict(tables.get("search", {})), given.get("activations") is None)
 

@@ -114,8 +114,8 @@ def test_features_in_unlike_units_are_standardised_before_their_layer(target, of
     spreads = torch.logspace(0, 2, 8)
     means = offset * spreads.flip(0) / 10
     model = Function(lambda layer, x: layer((x - means) / spreads), nn.Linear(8, 16))
-    x = normal(1, 8, samples=128) * spreads + means
-    check(model, x, target=target, recipe={"inputs": {"inputs_0": {"activations": "int16"}}}, db=34)
+    x, unseen = (normal(1, 8, samples=128) * spreads + means for _ in range(2))
+    check(model, x, target=target, recipe={"inputs": {"inputs_0": {"activations": "int16"}}}, unseen=(unseen,), db=34)
 
 
 def test_unlike_features_that_a_model_joins_need_no_setting():

@@ -99,7 +99,7 @@ def test_compress_keeps_a_stated_sqnr_on_unseen_data_and_its_recipe_repeats(targ
     assert sqnr(expected(model, unseen)[0], build.run(unseen, stream=True)[0]) > 21
     first = build.report["search"]["trials"][0]
     assert build.report["cycles"] < 0.75 * first["cycles"] and build.report["flash_bytes"] < 0.6 * first["flash_bytes"]
-    again = compiled(model, x, target=target, recipe=tomllib.loads(build.files["recipe.toml"].decode()))
+    again = compiled(model, x, target=target, recipe=tomllib.loads(build.files["recipe.toml"].decode()), min_sqnr=None)
     assert {name: again.files[name] for name in again.files} == {k: x for k, x in build.files.items() if "/" not in k}
     assert build.files["report.html"].count(b"<circle") == len(build.report["search"]["trials"])
 
@@ -138,7 +138,16 @@ def test_compress_keeps_a_classifiers_decisions(goal):
 def test_compress_narrows_activations_and_leaves_what_a_recipe_sets():
     model, x, _ = classifier()
     recipe = {"modules": {"2": {"weights": "int8"}}}
-    build = compiled(model, x[:64], target=U85, compress=True, effort=0, activations="int16", recipe=recipe)
+    build = compiled(
+        model,
+        x[:64],
+        target=U85,
+        compress=True,
+        effort=0,
+        activations="int16",
+        recipe=recipe,
+        memory_mode="Dedicated_Sram_384KB",
+    )
     calls = tomllib.loads(build.files["recipe.toml"].decode())["calls"]
     assert "linear_1" not in calls and "int8" in {settings.get("activations") for settings in calls.values()}
 

@@ -39,10 +39,11 @@ def test_the_figures_are_those_of_pytorch_and_run(case):
         result = build.evaluate(x, labels=labels, model=source, stream=stream)
         assert (result["samples"], result["top1"]) == (200, np.mean(picked == labels))
         assert (result["float_top1"], result["agreement"]) == (np.mean(in_float == labels), np.mean(picked == in_float))
-        assert result["sqnr_db"] == round(sqnr(want, got), 1) and result["agreement"] < 1
+        assert result["by_output"] == [round(sqnr(want, got), 1)] and result["agreement"] < 1
         assert result["wrong"] == list(map(str, np.flatnonzero(picked != labels)[:5]))
         worst = int(result["worst_samples"][0]["name"])
-        assert sqnr(want[worst], got[worst]) <= result["worst_samples"][0]["sqnr_db"] + 0.06 < result["sqnr_db"]
+        assert sqnr(want[worst], got[worst]) < result["by_output"][0]
+        assert result["worst_samples"][0]["sqnr_db"] < result["sqnr_db"] <= result["by_output"][0]
     assert build.report["evaluation"] == result
 
 

@@ -11,9 +11,9 @@ import pytest
 from armpipe import ArmpipeError, Build
 from armpipe.artifact import folder
 
-EMPTY = {"format": 1, "target": "TOSA-1.0+INT"} | {
-    key: [] for key in ("inputs", "outputs", "state", "steps", "partitions", "results")
-}
+EMPTY = {"format": 1, "target": "TOSA-1.0+INT", "name": "m", "operators": 0, "accuracy": None, "emitted": {}}
+EMPTY |= {key: [] for key in ("inputs", "outputs", "state", "steps", "partitions", "results", "layers", "cpu_layers")}
+EMPTY |= {"seconds": {"total": 0}}
 forked = multiprocessing.get_context("fork").Process
 
 

@@ -31,7 +31,8 @@ def test_scores_beside_boxes_keep_their_accuracy_in_int8(target, cure, tmp_path)
     (want, _), (got, other) = expected(model, unseen), build.run(unseen, stream=True)
     assert min(sqnr(want[:, :, :4], got[:, :, :4]), sqnr(want[:, :, 4:], got[:, :, 4:])) > 35
     assert other.shape == unseen.shape and torch.equal(build(unseen[0])[0], torch.from_numpy(got[0]))
-    assert build.evaluate(unseen, model=model)["worst_part"]["sqnr_db"] > 35
+    boxes = [x[:, :, :4] - want[:, :, :4].mean((0, 1, 3, 4), keepdims=True) for x in (want, got)]
+    assert build.evaluate(unseen, model=model)["worst_part"]["sqnr_db"] == pytest.approx(sqnr(*boxes), abs=0.5)
 
 
 def test_parts_are_ports_of_their_own_in_every_format():

@@ -100,7 +100,7 @@ def test_min_sqnr_widens_what_it_must_and_its_recipe_repeats_the_build(tmp_path)
 
     # As Windows editors save it.
     (tmp_path / "recipe.toml").write_bytes(b"\xef\xbb\xbf" + build.files["recipe.toml"].replace(b"\n", b"\r\n"))
-    again = compiled(model, x, target=U55, recipe=tmp_path / "recipe.toml")
+    again = compiled(model, x, target=U55, recipe=tmp_path / "recipe.toml", min_sqnr=None)
     assert without_timings(again) == without_timings(build)
 
 
@@ -117,7 +117,8 @@ def test_an_unreachable_goal_says_how_close_it_came_and_whom_to_blame():
     report = compiled(network(), data(), target=U85, min_sqnr=90).report
     assert not report["search"]["reached"]
     (notice,) = report["notices"]
-    assert f"the closest is {report['search']['after']}" in notice and "head" in notice
+    assert f"the closest is {report['search']['after']}" in notice
+    assert f"noise comes from {max(report['layers'], key=lambda layer: layer['noise'])['layer']}" in notice
 
 
 def test_the_user_may_judge_by_their_own_metric():

@@ -82,7 +82,9 @@ def check_methods(script, target, **options):
         return check(script, target, **options)
     eager.reset()
     programs = {name: torch.export.export(method, calls[0][1]) for name, method in eager.methods.items()}
-    build = armpipe.compile(programs, target=target, calibration=lambda x: [session(x), session(x)], **options)
+    build = armpipe.compile(
+        programs, target=target, calibration=lambda x: [session(x), session(x)], min_sqnr=0, **options
+    )
     if not build.report["verification"]["verified"] and any(x["partitions"] for x in build.report["methods"].values()):
         raise Fault("the linked streams", "they are not verified")
     actual, least = session(build), float("inf")
@@ -111,7 +113,9 @@ def _alone(eager, calls, name, target, options):
         state = {key: x.clone() for key, x in zip(names, tensors, strict=False)}
         return torch.func.functional_call(method, state, tensors[len(names) :])
 
-    build = armpipe.compile(Function(stateless), samples[0], target=target, calibration=samples * 2, **options)
+    build = armpipe.compile(
+        Function(stateless), samples[0], target=target, calibration=samples * 2, min_sqnr=0, **options
+    )
     own = [x for x, (called, _) in zip(samples, calls, strict=True) if called == name]
     return _worst([stateless(*x) for x in own], [tree_leaves(build(*x)) for x in own])
 

@@ -86,7 +86,7 @@ class PartErrors:
     @property
     def agreement(self) -> float:
         """The share of decisions that stayed."""
-        return 1 - self.changed / self.decisions
+        return (self.decisions - self.changed) / self.decisions
 
     @property
     def expected_agreement(self) -> float:
