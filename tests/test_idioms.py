@@ -94,3 +94,9 @@ def test_an_argmax_is_not_charged_to_the_resize_before_it():
     build = compiled(lambda x: F.interpolate(x, scale_factor=2).argmax(1), normal(1, 12, 8, 8), target=U55, effort=0)
     cycles = {layer["op"].partition(".")[2][:6]: layer["cycles"] for layer in build.report["layers"]}
     assert cycles["argmax"] > 2 * cycles["upsamp"]
+
+
+def test_a_long_ranking_goes_to_the_cpu():
+    x = torch.stack([torch.linspace(0, 1, 1000)[torch.randperm(1000)] for _ in range(8)])[:, None]
+    build = check(lambda x: (x * 2).topk(60).values, x, target=U85, effort=0, whole=False)
+    assert build.report["cpu_ops"] == {"aten.topk": 1}

@@ -116,6 +116,7 @@ def _of_method(
         "verification": verification,
         "notices": [
             *program.notices,
+            *_hop_notices(assembly),
             *_requantised_notices(assembly),
             *(
                 accuracy_notices(request.target, module.programs[name].output_names, layers, accuracy)
@@ -211,6 +212,15 @@ def _cpu_layer(origin: Origin, method: Prepared, request: Request) -> CpuLayer:
         advice = f"Limits on {request.target.name}: {limits} " * bool(limits)
         advice += f"To lower it yourself: armpipe new-plugin NAME --op {origin.op}"
     return {"layer": origin.layer, "op": origin.op, "source": origin.source, "reason": reason, "advice": advice}
+
+
+def _hop_notices(assembly: Assembly) -> list[str]:
+    if not (hop := assembly.manifest.get("hop")) or hop["share"] < min(3 * hop["step"] / hop["window"], 0.9):
+        return []
+    cause = "its later layers read the whole window"
+    if "padded" in hop:
+        cause = f"{hop['padded']} pads along time, so the window's edges are computed again; train without that padding"
+    return [f"with --hop each call still makes {hop['share']:.0%} of the window's multiplications, because {cause}"]
 
 
 def _requantised_notices(assembly: Assembly) -> list[str]:

@@ -28,6 +28,7 @@ Price = Callable[[Graph], Estimate]  # Of a partition by itself, on the CPU if i
 REASON = "it is cheaper there, by estimate"
 _ELEMENTS_A_CYCLE = 16  # No CPU is faster, so a layer that the NPU does at this rate need not be priced.
 _FAR_FASTER, _FAR_FEWER = 4, 1_000_000  # Times, and cycles: what makes a mixed build worth having unasked.
+_MANY_PASSES = 200  # Nodes of one call. So many also cost much flash, and a minute of compiling.
 _VIEWS = ("tosa.RESHAPE", "tosa.TRANSPOSE")
 
 
@@ -84,9 +85,9 @@ def _cheaper_calls(
     Unless the user names the CPU, a call must be far slower on the NPU.
     """
     layers, readers, users, found = _by_layer(lowered.nodes()), source.users(), lowered.users(), {}
-    factor, least = (1, 0) if options.cpu else (_FAR_FASTER, _FAR_FEWER)
     for call in source.nodes():
         nodes = layers.get(call.origin, [])
+        factor, least = (1, 0) if options.cpu else (_FAR_FASTER, _FAR_FEWER * (len(nodes) < _MANY_PASSES))
         if not (host.target and host.plugins.kernels(call.op, host.target)) or any(map(runs_on_cpu, nodes)):
             continue
         routine, work = host.work(_as_step(call, readers[call]), lambda _: None).routine, sum(map(_work, nodes))

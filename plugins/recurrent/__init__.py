@@ -49,7 +49,7 @@ def gru(b: api.Builder, layer: Layer, driven: api.Node, state: State) -> State:
     valves = b.op("SIGMOID", b.add(b.slice(driven, -1, 0, 2 * size), b.slice(recalled, -1, 0, 2 * size)))
     reset, keep = b.slice(valves, -1, 0, size), b.slice(valves, -1, size)
     fresh = b.op("TANH", b.add(b.slice(driven, -1, 2 * size), b.mul(reset, b.slice(recalled, -1, 2 * size))))
-    return [b.precise(b.add(fresh, b.mul(keep, b.sub(hidden, fresh))))]
+    return [b.add(fresh, b.mul(keep, b.sub(hidden, fresh)))]
 
 
 def rnn(b: api.Builder, layer: Layer, driven: api.Node, state: State, *, relu: bool) -> State:
@@ -134,7 +134,9 @@ def lower_step(
 ) -> api.Node | State:
     layer = layer_of(b, cell, [w_ih, w_hh, b_ih, b_hh])
     state = cell(b, layer, b.linear(x, layer.input_weight, layer.input_bias), hx if isinstance(hx, list) else [hx])
-    return state if isinstance(hx, list) else state[0]
+    if isinstance(hx, list):
+        return state
+    return b.precise(state[0]) if cell is gru else state[0]  # A cell may be run without end, and its rounding adds up.
 
 
 @api.hookimpl

@@ -89,13 +89,14 @@ def padded_average():
 )
 def test_a_rewrite_that_the_benchmarks_barely_use_saves_cycles(rewrite, make, shape, target, monkeypatch):
     model, x, find = make(), normal(*shape, samples=8), PassContext.plugin_rewrites
-    cycles = check(model, x, target=target, db=28).report["cycles"]
+    system = {"memory_mode": "Dedicated_Sram_384KB"} if target == U85 else {}
+    cycles = check(model, x, target=target, db=28, **system).report["cycles"]
 
     def others(context, **kind):
         return [each for each in find(context, **kind) if not each.name.endswith(rewrite)]
 
     monkeypatch.setattr(PassContext, "plugin_rewrites", others)
-    assert cycles < 0.8 * compiled(model, x, target=target).report["cycles"]
+    assert cycles < 0.8 * compiled(model, x, target=target, **system).report["cycles"]
 
 
 def test_an_average_keeps_16_bits_where_they_cost_little(capsys):

@@ -15,11 +15,12 @@ DEEPEST_SELECTOR = 1 << 14
 # A one-hot product reads every row for every index. Past these sizes it needs more SRAM than most boards can spare.
 MOST_CHOICES = 1024
 LARGEST_ONE_HOT = 1 << 18
+MOST_GRID_INDICES = 4  # For each table, which every index reads in full. For more, a lookup on the CPU is far cheaper.
 GRID_WIDTHS = (4, 8, 16, 32, 64, 128, 256)  # These NPUs divide only by shifting.
 SMALL = (
     f"A computed index may choose among {MOST_CHOICES:,} rows, if rows times indices, or for a computed table rows "
     f"times the result's elements, come to at most {LARGEST_ONE_HOT:,}. A computed table may have more rows, "
-    "if they are a multiple of 4."
+    f"if they are a multiple of 4 and it has at most {MOST_GRID_INDICES} indices."
 )
 
 
@@ -83,8 +84,10 @@ def decline_large_lookup(b: api.Builder, node: api.Node) -> None:
 
 def grid_width(gather: api.Node) -> int | None:
     """For a computed table of too many rows: a width that makes it a grid, if the lookup of a grid's row is small."""
-    values, _ = gather.inputs
+    values, indices = gather.inputs
     count = values.shape[1]
+    if indices.shape[1] > MOST_GRID_INDICES:
+        return None
     widths = [width for width in GRID_WIDTHS if count % width == 0 and count // width <= MOST_CHOICES]
     fits = widths and count > MOST_CHOICES and not values.is_constant and count * gather.size <= LARGEST_ONE_HOT
     return min(widths, key=lambda width: width + count // width) if fits else None

@@ -7,7 +7,7 @@ import numpy as np
 from armpipe import api
 
 from ..hardware import BRICK, LONGEST_AXIS
-from .records import always, option
+from .records import option
 
 MOST_SHUFFLED = 256  # Channels. The weights grow with their square.
 
@@ -77,5 +77,5 @@ def slice_after_transpose(b: api.Builder, node: api.Node) -> api.Node | None:
 AS_CONVOLUTIONS = [option("tosa.TRANSPOSE", convolve_to_interleave), option("tosa.TRANSPOSE", convolve_to_shuffle)]
 REWRITES = [
     option("tosa.TRANSPOSE", transpose_in_steps),
-    always("tosa.TRANSPOSE", slice_after_transpose),
+    option("tosa.TRANSPOSE", slice_after_transpose),
 ]

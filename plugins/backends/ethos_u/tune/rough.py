@@ -14,4 +14,6 @@ def rough_estimate(finished: api.Graph, target: api.Target) -> api.Estimate | No
     if len(passes) <= _MOST_PASSES:
         return None
     moved = [sum(x.size * x.dtype.bits // 8 for x in (node, *node.inputs)) for node in passes]
-    return api.Estimate(sum(moved) * MACS_A_BYTE // target.macs, max(moved), 0)
+    # Comparisons, choices and reductions take about an element a cycle, however wide the ports are.
+    elements = sum(max(x.size for x in (node, *node.inputs)) for node in passes)
+    return api.Estimate(max(sum(moved) * MACS_A_BYTE // target.macs, elements), max(moved), 0)

@@ -36,7 +36,7 @@ _LARGE_WEIGHTS, _LARGE_NODES = 5e6, 4000
 _MANY_NODES, _QUICKEST = 8000, (_UNBUFFERED, "--disable-cascading")  # A graph of so many gets one run, with these.
 # Of 32 of the cache, for a block's largest tensor. A softmax needs as much again, and Vela needs room to spare.
 _BLOCK_SHARES = (13, 10, 6)
-_SMALLEST_GAIN, _CLEARLY_FASTER = 0.002, 0.75
+_SMALLEST_GAIN, _CLEARLY_FASTER, _CLEARLY_SLOWER = 0.002, 0.75, 1.02
 # How much memory weighs against cycles. For speed, twice the memory must save 3% of the cycles.
 _RAM_EXPONENT = {"speed": 0.04, "size": 20.0}
 
@@ -201,12 +201,13 @@ class Tuner:
         effort, is_large = self.options.effort, self._is_large(best.graph)
         best = self._in_best_forms(best)
         if is_large:
-            best = self._best_schedule(best, [(), *((size,) for size in self._sizes(best.stream, (26, 20)))])
+            best = self._until_slower(best, [(), *((size,) for size in self._sizes(best.stream, (26, 20)))])
             if self.board.cache_bytes and _UNBUFFERED in best.stream.flags:
                 best = self._best_flag(best, self._sizes(best.stream, (27, 22)))
         elif effort:
             sizes = self._sizes(best.stream, range(30, 13, -2 if effort == 1 else -1))
-            best = self._best_flag(best, sizes if self.board.cache_bytes or effort > 1 else sizes[1::3])
+            schedules = _with_each(best, sizes if self.board.cache_bytes or effort > 1 else sizes[1::3])
+            best = (self._best_schedule if effort > 1 else self._until_slower)(best, schedules)
             best = self._best_flag(best, [_UNBUFFERED, _SMALLEST])
         if effort > 1:
             for flag in _RARELY_BETTER:
@@ -220,8 +221,17 @@ class Tuner:
 
     def _best_flag(self, base: Candidate, flags: Sequence[str]) -> Candidate:
         """The best of adding one of the flags, or none."""
-        schedules = [{each.partition("=")[0]: each for each in (*base.stream.flags, flag)} for flag in flags]
-        return self._best_schedule(base, [tuple(schedule.values()) for schedule in schedules])
+        return self._best_schedule(base, _with_each(base, flags))
+
+    def _until_slower(self, base: Candidate, schedules: Sequence[Flags]) -> Candidate:
+        """Ever smaller caches, two at a time. Once one is clearly too small, the rest are too."""
+        seen: list[Candidate] = []
+        for start in range(0, len(schedules), 2):
+            jobs = [(base.graph, base.source, flags) for flags in schedules[start : start + 2]]
+            seen += filter(None, self._run([job for job in jobs if job[2] != base.stream.flags]))
+            if seen and seen[-1].stream.cycles > _CLEARLY_SLOWER * min(each.stream.cycles for each in (base, *seen)):
+                break
+        return self._cheapest(base, seen)
 
     def _best_schedule(self, base: Candidate, schedules: Sequence[Flags]) -> Candidate:
         jobs = [(base.graph, base.source, flags) for flags in schedules if flags != base.stream.flags]
@@ -305,6 +315,11 @@ class Tuner:
             trials = list(pool.map(lambda job: attempt(*job), jobs))
         self._remember(trials)
         return trials
+
+
+def _with_each(base: Candidate, flags: Sequence[str]) -> list[Flags]:
+    """Its schedule with each of the flags, in place of any of the same name."""
+    return [tuple({each.partition("=")[0]: each for each in (*base.stream.flags, flag)}.values()) for flag in flags]
 
 
 def _outline(graph: api.Graph) -> Hashable:
