@@ -79,6 +79,6 @@ def test_a_kernel_may_start_while_the_last_channels_of_its_input_are_written():
     def forward(wide, narrow, depthwise, x):
         return depthwise(torch.cat([wide(x).relu(), narrow(x).relu()], 1))
 
-    model = Function(forward, nn.Conv2d(16, 80, 1), nn.Conv2d(16, 8, 1), nn.Conv2d(88, 88, 3, 2, groups=88))
-    build = compiled(model, normal(1, 16, 15, 15, samples=2), target="ethos-u55-256", effort=0, io_layout="nhwc")
+    model = Function(forward, nn.Conv2d(16, 80, 1), nn.Conv2d(16, 8, 1), nn.Conv2d(88, 88, 3, groups=88))
+    build = compiled(model, normal(1, 16, 7, 7, samples=2), target="ethos-u55-256", effort=0, io_layout="nhwc")
     assert build.report["verification"]["repairs"] == []
