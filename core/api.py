@@ -66,6 +66,7 @@ from .ir.graph import DEQUANTISE, QUANTISE, Graph, Node, Origin, graph_input
 from .ir.guards import Term, input_ranges
 from .ir.ports import Port
 from .tosa.builder import Builder, Operand, pairs
+from .tosa.flatbuffer import write_flatbuffer
 from .tosa.reference import run_samples as run_tosa
 from .tosa.writer import write as write_tosa
 
@@ -149,6 +150,7 @@ __all__ = [
     "pairs",
     "per_axis",
     "run_tosa",
+    "write_flatbuffer",
     "write_tosa",
 ]
 

@@ -23,7 +23,7 @@ def difference(a: Build, b: Build, depth: int | None = None) -> dict[str, dict[s
 def _facts(build: Build, depth: int | None) -> dict[str, dict[str, Any]]:
     report = build.report
     totals: dict[str, Any] = {
-        key: report[key] for key in ("target", "cycles", "ram_bytes", "flash_bytes") if key in report
+        key: report[key] for key in ("target", "cycles", "latency_ms", "ram_bytes", "flash_bytes") if key in report
     }
     totals |= {"cpu_cycles": report["cpu_cycles"]} if report.get("cpu_cycles") else {}
     totals |= {key: len(report[key]) for key in ("partitions", "cpu_layers")}

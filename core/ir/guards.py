@@ -12,7 +12,8 @@ import numpy as np
 
 from .dtypes import Array
 
-CHECKS = ("index", "overflow")
+_FAULTS = {"index": "an index is out of range", "overflow": "integer arithmetic overflows or divides by zero"}
+CHECKS = tuple(_FAULTS)
 _CYCLES_A_TERM = 6  # An estimate: a load or one operation on 64 bits, and its share of a comparison and a loop.
 _PAIRWISE: dict[str, Any] = {
     "add": np.add,
@@ -72,7 +73,7 @@ def first_violation(guard: Sequence[Term], values: Mapping[str, Array]) -> str |
         if term.op in CHECKS:
             (row,), (low, high) = operands, term.data
             if (outside := row[(row < low) | (row > high)]).size:
-                return f"{term.text} must be from {low:,} to {high:,}, not {outside[0]:,}"
+                return f"{_FAULTS[term.op]}: {term.text} must be from {low:,} to {high:,}, not {outside[0]:,}"
         rows.append(np.asarray(_computed(term, operands, values), np.int64).ravel())
     return None
 

@@ -71,7 +71,7 @@ def together(
         for port, x in zip(inputs, sample, strict=True):
             values[port.name] = passed(port, port.channels.normalised(x) if port.channels else x)
         if guard and (violation := first_violation(guard, values)):
-            raise Undefined(f"the build cannot run on this sample: {violation}")
+            raise Undefined(f"the build cannot run on this sample, as {violation}")
         return values
 
     def left(values: Mapping[str, Array]) -> list[Array]:

@@ -9,8 +9,9 @@ from collections.abc import Sequence
 import flatbuffers
 from flatbuffers.table import Table
 
+from .flatbuffer import ALIGNMENT, write_flatbuffer
+
 _BLOCK_FIELDS = 6  # Its name, then vectors: operators, tensors, inputs, outputs and shapes.
-_ALIGNMENT = 16
 
 
 def joined(pieces: Sequence[bytes]) -> bytes:
@@ -18,7 +19,7 @@ def joined(pieces: Sequence[bytes]) -> bytes:
     builder = flatbuffers.Builder(sum(map(len, pieces)) * 2)
     vectors: list[list[int]] = [[] for _ in range(1, _BLOCK_FIELDS)]
     for piece in pieces:
-        builder.Prep(_ALIGNMENT, len(piece))
+        builder.Prep(ALIGNMENT, len(piece))
         start = builder.CreateByteVector(piece) - 4  # A builder counts from the end.
         graph = Table(piece, struct.unpack_from("<I", piece)[0])
         region = Table(piece, _items(graph, 1)[0])
@@ -27,16 +28,8 @@ def joined(pieces: Sequence[bytes]) -> bytes:
             vector += [start - at for at in _items(block, field)]
         version, region_name, block_name = (start - _first(table) for table in (graph, region, block))
 
-    def table(first: int, *lists: list[int]) -> int:
-        fields = [first, *(_vector(builder, items) for items in lists)]
-        builder.StartObject(len(fields))
-        for field, at in enumerate(fields):
-            builder.PrependUOffsetTRelativeSlot(field, at, 0)
-        return int(builder.EndObject())
-
-    root = table(version, [table(region_name, [table(block_name, *vectors)])])
-    builder.Finish(root, file_identifier=b"TOSA")
-    return bytes(builder.Output())
+    block_table = dict(enumerate([block_name, *vectors]))
+    return write_flatbuffer({0: version, 1: [{0: region_name, 1: [block_table]}]}, b"TOSA", builder)
 
 
 def _first(table: Table) -> int:
@@ -49,10 +42,3 @@ def _items(table: Table, field: int) -> list[int]:
         return []
     first = table.Vector(slot)
     return [table.Indirect(first + 4 * index) for index in range(table.VectorLen(slot))]
-
-
-def _vector(builder: flatbuffers.Builder, items: list[int]) -> int:
-    builder.StartVector(4, len(items), 4)
-    for at in reversed(items):
-        builder.PrependUOffsetTRelative(at)
-    return int(builder.EndVector())

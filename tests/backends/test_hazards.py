@@ -10,7 +10,7 @@ from torch.export import export
 from torch.nn import functional
 
 import armpipe
-from armpipe_plugins.backends.ethos_u.executor import Program, StreamError
+from armpipe_plugins.backends.ethos_u.executor import CommandStream, StreamError
 from armpipe_plugins.backends.ethos_u.executor.commands import announced, unframed
 from armpipe_plugins.backends.ethos_u.executor.registers import DMA_WAIT, KERNEL_WAIT, PAYLOAD
 from armpipe_plugins.backends.ethos_u.link.editing import EditedStream
@@ -24,7 +24,7 @@ def execute(job, commands):
         np.frombuffer(job.weights, np.uint8),
         *(np.zeros(x, np.uint8) for x in (job.arena_bytes, job.cache_bytes)),
     ]
-    Program(commands).run({number: region[None] for number, region in enumerate(regions)})
+    CommandStream(commands).run({number: region[None] for number, region in enumerate(regions)})
 
 
 def with_commands(payload, change):

@@ -195,3 +195,13 @@ def test_the_commands_list_the_boards_and_say_which_fit(tmp_path):
     torch.export.save(torch.export.export(nn.Linear(1200, 1200), (torch.ones(1, 1200),)), tmp_path / "m.pt2")
     fits = {x["name"]: x["fits"] for x in json.loads(cli("check", tmp_path / "m.pt2", "--json").stdout)["boards"]}
     assert (fits.keys(), fits["alif-e8"], fits["renesas-ra8p1"]) == (listed.keys(), True, False)
+
+
+def test_each_of_several_methods_has_its_milliseconds():
+    layer, data = nn.Linear(16, 16), {"one": normal(1, 16), "four": normal(4, 16)}
+    programs = {name: torch.export.export(layer, (x[0],)) for name, x in data.items()}
+    build = armpipe.compile(programs, board="alif-e7", calibration=data, effort=0, emit="c")
+    assert build.report["board"] == "alif-e7" and b"nn_model" in build.files["model.c"]
+    for own in build.report["methods"].values():
+        assert own["latency_ms"] == pytest.approx(own["cycles"] / 4e5)
+        assert f"{own['latency_ms']:.3g} ms" in build.files["report.html"].decode()

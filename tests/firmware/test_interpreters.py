@@ -14,9 +14,10 @@ import torch
 from streaming import Awkward, History
 from torch import nn
 
+from armpipe.api import write_flatbuffer
 from armpipe.config.options import Options
 from armpipe_plugins.backends.ethos_u.board import Board
-from armpipe_plugins.formats.interpreters.flat import ints, serialise
+from armpipe_plugins.formats.interpreters.listing import ints
 from graphs import parse
 from helpers import NPUS, U55, U85, compiled, firmware_of, normal
 
@@ -88,7 +89,7 @@ def test_a_tflite_file_is_what_vela_writes_for_the_same_tflite_model(tmp_path, t
     ]
     logistic = tflite.BuiltinOperator.LOGISTIC
     graph = {0: tensors, 1: ints([0]), 2: ints([1]), 3: [{1: ints([0]), 2: ints([1])}]}
-    source = serialise(
+    source = write_flatbuffer(
         {0: np.uint32(3), 1: [{0: np.int8(logistic), 3: np.int32(logistic)}], 2: [graph], 4: [{}]}, b"TFL3"
     )
     theirs = described(vela_tflite(tmp_path, "m.tflite", source, target))

@@ -56,7 +56,7 @@ class Cached:
         self.library, self.ignored = ctypes.CDLL(str(folder / "m.so")), ignored
         self.jobs = [step for step in firmware_of(build).steps if hasattr(step, "commands")]
         block = np.zeros(3 * 65536 + LINE, np.uint8)
-        self.seen = block[-block.ctypes.data % LINE :][:-LINE]
+        self.seen = block[-block.ctypes.data % LINE :][: 3 * 65536]
         self.behind, self.clean = self.seen.copy(), self.seen.copy()  # And each line as it was when it was clean.
         self.arena, self.cache, self.file = (self.seen.ctypes.data + 65536 * at for at in range(3))
         self.maintained, self.walked = [], []

@@ -17,6 +17,8 @@ def _facts(report: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     stated = report.get("preprocessing", {})
     if "channels" in stated:
         yield "Channel order", stated["channels"].upper() if len(stated["channels"]) < 4 else stated["channels"]
+    elif stated.keys() & {"resize", "mean", "std"}:
+        yield "Channel order", "that of the picture files: grey, RGB or RGBA"
     if "resize" in stated:
         size = "x".join(map(str, stated["resize"]))
         side = "the shorter side " * (len(stated["resize"]) == 1)

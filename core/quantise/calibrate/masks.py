@@ -9,9 +9,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from ...frontend.guarding import guard_of
 from ...frontend.program import Program
 from ...ir.dtypes import Array, DType
 from ...ir.graph import Graph, Node, runs_on_cpu
+from ...ir.guards import first_violation
 from ...passes.interpret import evaluate_arrays
 from ...tosa.operators import Kind, kind_of
 from ..sharing import only_selects
@@ -27,7 +29,7 @@ def with_masks_in_use(graph: Graph, samples: Sequence[Array], program: Program) 
     hidden = {
         index: value
         for index, (node, column) in enumerate(zip(graph.inputs[: len(program.input_names)], samples, strict=False))
-        if (value := _unseen_value(graph, node, column)) is not None
+        if (value := _unseen_value(graph, node, column)) is not None and _is_allowed(program, samples, index, value)
     }
     columns = list(samples)
     if hidden and len(columns[0]) < _FEWEST_SAMPLES:
@@ -41,6 +43,14 @@ def with_masks_in_use(graph: Graph, samples: Sequence[Array], program: Program) 
         if graph.inputs[index].size > 1 and notice not in program.notices:  # One element is a switch, not padding.
             program.notices.append(notice)
     return columns
+
+
+def _is_allowed(program: Program, samples: Sequence[Array], index: int, value: float) -> bool:
+    """Ones that lead to an index are no mask if a zero puts that out of range."""
+    names = [*program.input_names, *program.state]
+    given = [*(column[0] for column in samples), *program.state.values()][: len(names)]
+    given[index] = _padded(np.repeat(samples[index][:1], 2, 0), value)[1]
+    return not first_violation(guard_of(program.graph, names), dict(zip(names, given, strict=True)))
 
 
 def _unseen_value(graph: Graph, node: Node, column: Array) -> float | None:

@@ -7,7 +7,6 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import flatbuffers
 import numpy as np
 from ethosu.vela.tosa.Attribute import Attribute
 from ethosu.vela.tosa.DType import DType as FileType
@@ -15,7 +14,7 @@ from ethosu.vela.tosa.Op import Op
 from ethosu.vela.tosa.ResizeMode import ResizeMode
 from ethosu.vela.tosa.TosaGraph import TosaGraph
 
-from armpipe.api import Array, DType, Graph, Node, Rejected
+from armpipe.api import Array, DType, Graph, Node, Rejected, write_flatbuffer
 
 # Each attribute's fields in the schema's order, as name:type; [] marks a vector.
 _SCHEMA = {
@@ -47,7 +46,6 @@ _ATTRIBUTE_OF = {
     "TRANSPOSE_CONV2D": "TransposeConv",
 }
 _MAY_BE_FLOAT = ("value", "low", "high")
-_SCALARS = {"i4": "Int32", "u4": "Uint32", "u1": "Uint8"}
 
 
 def write(graph: Graph, names: Mapping[Node, str]) -> bytes:
@@ -55,68 +53,36 @@ def write(graph: Graph, names: Mapping[Node, str]) -> bytes:
     nodes = graph.nodes()
     if newer := [node for node in nodes if not hasattr(Op, _name(node))]:
         raise Rejected({node.origin: f"{_name(node)} is not in TOSA 0.80; TOSA-1.0+FP has it" for node in newer})
-    file = _File(names)
-    operators, tensors = list(map(file.operator, nodes)), list(map(file.tensor, (*graph.inputs, *nodes)))
-    ports = map(file.names_of, (graph.inputs, graph.outputs))
-    block = file.table(file.text("main"), file.list_of(operators), file.list_of(tensors), *ports)
-    region = file.table(file.text("main"), file.list_of([block]))
-    version = file.table(("i4", 0), ("i4", 80), ("i4", 0), ("u1", False))
-    file.builder.Finish(file.table(version, file.list_of([region])), file_identifier=b"TOSA")
-    return bytes(file.builder.Output())
+
+    def names_of(some: Sequence[Node]) -> list[str]:
+        return [names[node] for node in some]
+
+    operators = [_operator(node) | {3: names_of(node.inputs), 4: [names[node]]} for node in nodes]
+    tensors = [{0: names[node], **_tensor(node)} for node in (*graph.inputs, *nodes)]
+    block = {0: "main", 1: operators, 2: tensors, 3: names_of(graph.inputs), 4: names_of(graph.outputs)}
+    version = {0: np.int32(0), 1: np.int32(80), 2: np.int32(0), 3: np.bool_(False)}
+    return write_flatbuffer({0: version, 1: [{0: "main", 1: [block]}]}, b"TOSA")
 
 
 def _name(node: Node) -> str:
     return node.op.removeprefix("tosa.")
 
 
-class _File:
-    def __init__(self, names: Mapping[Node, str]) -> None:
-        self.builder, self.names = flatbuffers.Builder(), names
-        self.builder.ForceDefaults(True)
+def _tensor(node: Node) -> dict[int, Any]:
+    fields = {1: np.array(node.shape, np.int32), 2: np.uint32(getattr(FileType, node.dtype.name))}
+    return fields | ({3: _packed(node.value, node.dtype).tobytes()} if node.is_constant else {})
 
-    def table(self, *fields: int | tuple[str, int] | None) -> int:
-        """Each field is an object already written, a type and a number, or absent."""
-        self.builder.StartObject(len(fields))
-        for slot, field in enumerate(fields):
-            if isinstance(field, tuple):
-                getattr(self.builder, f"Prepend{_SCALARS[field[0]]}Slot")(slot, int(field[1]), 0)
-            elif field is not None:
-                self.builder.PrependUOffsetTRelativeSlot(slot, field, 0)
-        return int(self.builder.EndObject())
 
-    def text(self, text: str) -> int:
-        return int(self.builder.CreateSharedString(text))
-
-    def numbers(self, values: Any, code: str) -> int:
-        array = np.asarray(values, f"<{code}").ravel()
-        self.builder.Prep(8, array.nbytes)  # The schema wants a tensor's data aligned so.
-        return int(self.builder.CreateNumpyVector(array))
-
-    def list_of(self, objects: Sequence[int]) -> int:
-        self.builder.StartVector(4, len(objects), 4)
-        for entry in reversed(objects):
-            self.builder.PrependUOffsetTRelative(entry)
-        return int(self.builder.EndVector())
-
-    def names_of(self, nodes: Sequence[Node]) -> int:
-        return self.list_of([self.text(self.names[node]) for node in nodes])
-
-    def tensor(self, node: Node) -> int:
-        data = self.numbers(_packed(node.value, node.dtype), "u1") if node.is_constant else None
-        dtype = "u4", getattr(FileType, node.dtype.name)
-        return self.table(self.text(self.names[node]), self.numbers(node.shape, "i4"), dtype, data)
-
-    def operator(self, node: Node) -> int:
-        kind, attribute = Attribute.NONE, None
-        if name := _ATTRIBUTE_OF.get(_name(node)):
-            values, kind = _as_fields(node), getattr(Attribute, f"{name}Attribute")
-            fields = [
-                self.numbers(values[key], code[:2]) if "[" in code else (code, values.get(key, 0))
-                for key, code in _FIELDS[name]
-            ]
-            attribute = self.table(*fields)
-        op = "u4", getattr(Op, _name(node))
-        return self.table(op, ("u1", kind), attribute, self.names_of(node.inputs), self.names_of([node]))
+def _operator(node: Node) -> dict[int, Any]:
+    fields: dict[int, Any] = {0: np.uint32(getattr(Op, _name(node)))}
+    if name := _ATTRIBUTE_OF.get(_name(node)):
+        values = _as_fields(node)
+        attribute = [
+            np.asarray(values[key], f"<{code[:2]}").ravel() if "[" in code else np.dtype(code).type(values.get(key, 0))
+            for key, code in _FIELDS[name]
+        ]
+        fields |= {1: np.uint8(getattr(Attribute, f"{name}Attribute")), 2: dict(enumerate(attribute))}
+    return fields
 
 
 def _as_fields(node: Node) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """A program for an interpreter: tensors, and calls of a few primitives that each runtime has kernels for."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,9 +9,9 @@ import numpy as np
 
 from armpipe import api
 
-from .flat import ALIGNMENT
-
 Shape = tuple[int, ...]
+Table = dict[int, Any]  # Of a FlatBuffer.
+ALIGNMENT = 16  # Of what the NPU reads.
 BOOL, INT32, FP32 = api.DType.BOOL, api.DType.INT32, api.DType.FP32
 
 JOB, VIEW, COPY = "JOB", "VIEW", "COPY"  # A call of the NPU; the same bytes in another shape; other bytes.
@@ -50,6 +50,10 @@ class Runtime:
 
 class NoKernel(Exception):
     """The message names what a runtime lacks."""
+
+
+def ints(values: Iterable[int]) -> api.Array:
+    return np.array(list(values), np.int32)
 
 
 class Listing:

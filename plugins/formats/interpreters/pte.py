@@ -10,8 +10,7 @@ import numpy as np
 
 from armpipe import api
 
-from .flat import ALIGNMENT, Table, ints, serialise
-from .listing import JOB, VIEW, Call, Listing, Tensor
+from .listing import ALIGNMENT, JOB, VIEW, Call, Listing, Table, Tensor, ints
 from .pte_kernels import RUNTIME, TYPES, uses
 from .steps import listing_of
 
@@ -133,7 +132,9 @@ def write(firmware: api.Firmware, floats: bool, cached: bool) -> bytes:
             spans[at] = {0: np.uint64(len(body) + start), 1: np.uint64(len(whole) - start)}
         body += whole
     segments += [spans[at] for at in sorted(spans)]
-    return _with_segment(serialise({1: plans, 2: [], 3: inline, 4: segments, 5: {1: offsets}}, b"ET12"), body)
+    return _with_segment(
+        api.write_flatbuffer({1: plans, 2: [], 3: inline, 4: segments, 5: {1: offsets}}, b"ET12"), body
+    )
 
 
 def _in_kernels(firmware: api.Firmware, floats: bool) -> Listing:

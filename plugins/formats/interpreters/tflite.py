@@ -6,8 +6,7 @@ import numpy as np
 
 from armpipe import api
 
-from .flat import ALIGNMENT, Table, ints, serialise
-from .listing import COPY, JOB, Call, Listing, Tensor
+from .listing import ALIGNMENT, COPY, JOB, Call, Listing, Table, Tensor, ints
 from .steps import listing_of
 from .tflite_kernels import RUNTIME, use
 
@@ -62,7 +61,7 @@ def write(firmware: api.Firmware) -> bytes:
         4: [{}, *({0: content} for content in buffers), {0: plan.tobytes()}],
         6: [{0: "OfflineMemoryAllocation", 1: np.uint32(len(buffers) + 1)}],
     }
-    return serialise(model, b"TFL3")
+    return api.write_flatbuffer(model, b"TFL3")
 
 
 def _with_regions(listing: Listing) -> Listing:

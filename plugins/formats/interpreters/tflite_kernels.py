@@ -7,8 +7,7 @@ import numpy as np
 
 from armpipe import api
 
-from .flat import Table
-from .listing import BOOL, COPY, FP32, INT32, VIEW, Call, Runtime, Tensor
+from .listing import BOOL, COPY, FP32, INT32, VIEW, Call, Runtime, Table, Tensor
 
 INT8, INT16 = api.DType.INT8, api.DType.INT16
 _HIGHEST_RANK = 4

@@ -1,29 +1,28 @@
-"""A FlatBuffer from nested values.
-
-A table is a dict from a field's position in the schema to its value: a NumPy scalar, a string, a NumPy vector,
-bytes (aligned as the NPU needs them), a table, or a list of tables.
-"""
+"""A FlatBuffer from nested values."""
 
 from typing import Any
 
 import flatbuffers
 import numpy as np
 
-Table = dict[int, Any]
-
-ALIGNMENT = 16
+ALIGNMENT = 16  # Of bytes, as the NPU needs them.
 
 
-def serialise(root: Table, identifier: bytes) -> bytes:
-    builder = flatbuffers.Builder()
+def write_flatbuffer(root: dict[int, Any], identifier: bytes, builder: Any = None) -> bytes:
+    """A table is a dict from a field's position in the schema to its value: a NumPy scalar, a string, a NumPy vector,
+    bytes, a table, or a list of tables or strings. An int is the offset of something that `builder` holds already.
+    """
+    builder = builder or flatbuffers.Builder()
     builder.Finish(_add(builder, root), identifier)
     return bytes(builder.Output())
 
 
 def _add(builder: Any, value: Any) -> Any:
     match value:
+        case int():
+            return value
         case str():
-            return builder.CreateString(value)
+            return builder.CreateSharedString(value)
         case bytes():
             builder.Prep(ALIGNMENT, len(value))
             return builder.CreateByteVector(value)
@@ -43,7 +42,3 @@ def _add(builder: Any, value: Any) -> Any:
         else:
             getattr(builder, f"Prepend{field.dtype.name.capitalize()}Slot")(slot, field.item(), None)
     return builder.EndObject()
-
-
-def ints(values: Any) -> np.typing.NDArray[np.int32]:
-    return np.array(list(values), np.int32)
