@@ -201,7 +201,8 @@ def _preprocessing(method: Report, stated: samples.Preprocessing | None) -> samp
     """What the build recorded, but for what is stated now. A header is one file's own."""
     recorded = method["preprocessing"] | {"header": None}
     how = samples.Preprocessing.of(recorded | (stated.to_json() if stated else {}))
-    return replace(how, has_state=bool(method["state"]))
+    coding = Port.from_json(method["inputs"][0]).coding if method["inputs"] else None
+    return replace(how, has_state=bool(method["state"]), coding=coding)
 
 
 def backend_of(build: Build) -> Backend:

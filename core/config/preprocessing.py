@@ -37,6 +37,7 @@ class Preprocessing:
     header: bool | None = None
     classes: tuple[str, ...] | None = None
     has_state: bool = False  # Found in the model, never stated. Such a model hears the whole of each recording.
+    coding: tuple[float, int] | None = None  # Likewise: the scale and zero point of an input that a file has as codes.
 
     @classmethod
     def of(cls, given: Mapping[str, Any]) -> "Preprocessing":
@@ -57,7 +58,7 @@ class Preprocessing:
         return {key: list(value) if isinstance(value, tuple) else value for key, value in stated.items()}
 
 
-KEYS = tuple(field.name for field in fields(Preprocessing) if field.name != "has_state")
+KEYS = tuple(field.name for field in fields(Preprocessing) if field.name not in ("has_state", "coding"))
 
 
 def _words(value: Any) -> list[str]:

@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -103,6 +104,9 @@ def _cropped(image: Image.Image, height: int, width: int) -> Image.Image:
 
 
 def _normalised(pixels: Array, dtype: DType, how: Preprocessing, name: str) -> Array:
+    if how.coding and (dtype is not DType.UINT8 or how.mean or how.std):
+        steps = _normalised(pixels, DType.FP32, replace(how, coding=None), name) / how.coding[0]
+        return np.asarray((np.rint(steps) + how.coding[1]).clip(*dtype.limits), dtype.numpy)
     if not dtype.is_float:
         if how.mean or how.std:
             raise ArmpipeError(f"input {name} takes pixels as they are, as {dtype}; leave out --mean and --std")

@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Container, Mapping, Sequence
 
 from ..errors import Rejected
 from ..ir.graph import Graph, Node, runs_on_cpu
+from ..tosa.operators import Kind, kind_of
 
 Step = Graph | Node  # A partition, or one PyTorch call for the CPU.
 
@@ -82,5 +83,6 @@ def _refuse_trifles(phases: dict[int, list[Node]]) -> None:
     first, later = phases.get(1, []), phases.get(3, [])
     origins = dict.fromkeys(node.origin for node in first)
     is_trifle = all(not node.dtype.is_float and node.size <= _TRIFLE and node.origin.op for node in first)
+    is_trifle &= not any(kind_of(node) is Kind.CONVOLUTION for node in first)  # The layers of a quantised file.
     if first and later and is_trifle and not any(node.origin in origins for node in later):
         raise Rejected(dict.fromkeys(origins, "it prepares indices for a layer on the CPU, and is cheaper there"))

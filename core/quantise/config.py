@@ -33,7 +33,7 @@ class Schemes:
         self.recipe, self.program = recipe, program
         self._sections = recipe.sections
         self._default = {key: getattr(recipe.options, key) for key in ("activations", "weights", "per_channel")}
-        self._calls = [node for node in program.graph.nodes() if runs_on_cpu(node)]
+        self._calls = [node for node in program.graph.nodes() if runs_on_cpu(node) or node.inputs]
         self.settings = cache(self._settings)
         self.calls_that_set = cache(self._calls_that_set)
 

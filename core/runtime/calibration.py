@@ -63,7 +63,8 @@ def _opened(program: Program, source: Any, labels: Any, how: Preprocessing) -> s
 
 
 def _read(program: Program, source: Any, labels: Any, request: Request) -> Data:
-    options, how = request.recipe.options, replace(request.preprocessing, has_state=bool(program.state))
+    options, coding = request.recipe.options, program.codings.get(next(iter(program.input_names), ""))
+    how = replace(request.preprocessing, has_state=bool(program.state), coding=coding)
     name, dataset = partial(sample_name, source, program.signature, how), None
     try:
         dataset = _opened(program, source, labels, how) if labels is not None or options.has_goal else None

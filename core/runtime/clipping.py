@@ -24,6 +24,8 @@ class Clipping:
         parts = () if is_split else map(OutputPart.from_json, report["output_parts"])
         # What the model itself bounds lies at the end of its range by right.
         self._parts = [(part, report["outputs"][part.output]) for part in parts if not (part.is_bounded or part.filler)]
+        # The ranges of a quantised file are its own, and no calibration changes them.
+        self._is_fixed = any(port.ties_away or port.coding for _, port in self._inputs)
         self._clipped, self._all = Counter[str](), Counter[str]()
 
     def add(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
@@ -40,7 +42,7 @@ class Clipping:
         self._all[name] += is_clipped.size
 
     def shares(self) -> dict[str, float]:
-        return {name: count / self._all[name] for name, count in self._clipped.items() if count}
+        return {name: count / self._all[name] for name, count in self._clipped.items() if count and not self._is_fixed}
 
 
 def _beyond(port: Port, values: Array) -> Array:

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.interpreter import OpResolverType
+from PIL import Image
 
 import armpipe
 from armpipe.tosa import reader
@@ -331,3 +332,28 @@ def test_mediapipes_transposed_convolution(tmp_path):
     path = net.save(tmp_path / "model.tflite")
     build, inputs = armpipe.compile(path, target=FLOAT), samples(path)
     assert not differing(build, in_litert(path, inputs, OpResolverType.AUTO), build.run(inputs), close)
+
+
+def test_pictures_become_the_codes_of_an_int8_input(tmp_path):
+    net = Net("int8")
+    x = net.input(1, 6, 6, 3, scale=1 / 255, zero=-128)
+    net.out("MAX_POOL_2D", [x], (1, 3, 3, 3), options("Pool2D", **steps(2), filterHeight=2, filterWidth=2), like=x)
+    pixels = np.random.default_rng(0).integers(0, 256, (6, 6, 3), np.uint8)
+    (folder := tmp_path / "pictures").mkdir()
+    Image.fromarray(pixels).save(folder / "one.png")
+    build = armpipe.compile(net.save(tmp_path / "model.tflite"), target=U55, calibration=folder, mean=0, std=1)
+    assert np.array_equal(build.run(folder)[0][0, 0], pixels.reshape(3, 2, 3, 2, 3).max((1, 3)).astype(int) - 128)
+
+
+def test_a_layer_on_the_cpu_keeps_the_bits(tmp_path):
+    net = Net("int8")
+    x = net.input(1, 6, 6, 4)
+    for name in ("first", "second", "third"):
+        x = net.op(
+            "CONV_2D", [x, *net.weights(x, (4, 3, 3, 4))], (1, 6, 6, 4), options("Conv2D", **steps(1)), name=name
+        )
+    net.graph.outputs.append(x)
+    path = net.save(tmp_path / "model.tflite")
+    build, inputs = armpipe.compile(path, target=U55, recipe={"modules": {"second": {"cpu": True}}}), samples(path)
+    assert [layer["layer"] for layer in build.report["cpu_layers"]] == ["second"]
+    assert not differing(build, in_micro(path, inputs), build.run(inputs, stream=True))
