@@ -61,6 +61,8 @@ class AtenWriter:
     def call(self, op: str, /, *args: Any, **kwargs: Any) -> Any:
         op = op if op.count(".") == 2 else calls.choose_overload(op if "." in op else f"aten.{op}", args, kwargs)
         named = calls.normalise(op, args, kwargs)
+        if op.startswith(("aten.unbind.", "aten.split.")):  # Each piece is a node.
+            limits.CALLS.check("it", named["x"].shape[named["dim"]] // max(named.get("split_size", 1), 1))
         result = Emitter(self.origin).call(op, named)
         operands, arguments = calls.with_slots(named)
         # Other libraries' operators are left to their plugins, which may want to keep the codes of weights.

@@ -103,13 +103,16 @@ def test_external_data_must_lie_in_the_files_folder(tmp_path):
     [
         "z = ConstantOfShape (huge) y = Add (x, z)",
         "y = Tile (x, huge)",
+        'y = Pad <mode = "edge"> (x, sides)',
         'y = Resize (x, "", "", huge)',
         "z = Range (first, last, first) y = Gather (x, z)",
     ],
 )
 def test_sizes_are_checked_before_memory_is_taken(tmp_path, body):
     graph = f"m (float[1,1] x) => (float[] y) {{ {body} }}"
-    assert "the limit is" in refusal(written(tmp_path, graph, huge=[1 << 29, 1 << 10], first=1, last=1 << 40))
+    assert "the limit is" in refusal(
+        written(tmp_path, graph, huge=[1 << 29, 1 << 10], sides=[0, 1 << 27, 0, 0], first=1, last=1 << 40)
+    )
 
 
 def test_an_endless_loop_is_refused(tmp_path):

@@ -229,3 +229,9 @@ def test_the_self_check_runs_the_file_and_not_its_translation(tmp_path):
         network(tmp_path), target=U85, calibration=noise(16, (1, 3, 8, 8)), plugins=[Wrong()], min_sqnr=0
     )
     assert build.report["accuracy"]["sqnr_db"] < 10
+
+
+@pytest.mark.parametrize("mode", ["edge", "reflect", "wrap"])
+def test_padding(tmp_path, mode):
+    graph = f'm (float[3,5] x) => (float[] y) {{ y = Pad <mode = "{mode}"> (x, sides) }}'
+    same_as_runtime(written(tmp_path, graph, opset=19, sides=[2, 0, 1, 4]), (3, 5))

@@ -1,6 +1,7 @@
 """Constants, shapes, sequences, and operators that move elements to fixed places."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,13 @@ from armpipe import api
 from armpipe.api import Aten, Node
 
 from .shared import INT64, Table, dtype_of, numbers, padded
+
+# For each mode of padding, the cell that stands for one outside an axis, given the axis's last.
+_BORDERS: dict[str, Callable[[int, int], int]] = {
+    "edge": lambda cell, last: min(max(cell, 0), last),
+    "reflect": lambda cell, last: last - abs(cell % (2 * last or 1) - last),
+    "wrap": lambda cell, last: cell % (last + 1),
+}
 
 
 def constant(g: Aten, **attributes: Any) -> Node:
@@ -100,10 +108,11 @@ def pad(
     if mode == "constant":
         return padded(g, x, pairs, g.value(fill).item() if fill and fill.size else value)
     for axis, (before, after) in ((axis, pair) for axis, pair in enumerate(pairs) if any(pair)):
-        api.limits.TENSOR.check("it", abs(before) + abs(after))
-        kept = np.arange(max(-before, 0), x.shape[axis] + min(after, 0))
-        cells = np.pad(kept, (max(before, 0), max(after, 0)), mode)  # type: ignore[call-overload]
-        x = g.cat([sliced(g, x, axis, run) for run in _runs(cells.tolist())], axis)
+        api.limits.CALLS.check("its padding", abs(before) + abs(after))  # Each cell may be a slice.
+        kept = range(max(-before, 0), x.shape[axis] + min(after, 0))
+        margins = range(-before, 0), range(len(kept), len(kept) + after)
+        first, last = (_runs([kept[_BORDERS[mode](cell, len(kept) - 1)] for cell in each]) for each in margins)
+        x = g.cat([sliced(g, x, axis, run) for run in (*first, kept, *last)], axis)
     return x
 
 

@@ -105,6 +105,7 @@ def layer(
     x, count, size, usual = time_first(x), weight.shape[0], feedback.shape[2], _USUAL[kind]
     if input_forget or (lengths and set(numbers(g, lengths)) != {x.shape[0]}):
         raise api.ArmpipeError("it has coupled gates, or sequences that end early; export it without those")
+    api.limits.CALLS.check("it", x.shape[0])
     firsts = [first_hidden, first_memory][: 1 + (kind == "lstm")]
     state = [time_first(y) if y else g.expand(g.const(0, x.dtype), [count, x.shape[1], size]) for y in firsts]
     bias = bias or g.expand(g.const(0, x.dtype), [count, 2 * weight.shape[1]])
