@@ -60,9 +60,10 @@ def test_writes_to_slices_store_no_copies_of_the_whole():
     assert check(model, normal(1, 16, 32), target=U55, effort=0, db=25).report["ram_bytes"] < 3 * 8 * 16 * 32
 
 
-def test_a_u55_looks_up_a_place_on_a_grid():
-    x, index = torch.randint(-100, 100, (8, 3, 48 * 48), dtype=torch.int8), torch.randint(48 * 48, (8, 3, 2))
-    index[0, 0] = torch.tensor([0, 48 * 48 - 1])
+@pytest.mark.parametrize("count", [1, 2])
+def test_a_u55_looks_up_a_place_on_a_grid(count):
+    x, index = torch.randint(-100, 100, (8, 3, 48 * 48), dtype=torch.int8), torch.randint(48 * 48, (8, 3, count))
+    index[0, :2, 0] = torch.tensor([0, 48 * 48 - 1])
     check(lambda x, index: x.gather(1, index), x, index, target=U55, effort=0)
 
 

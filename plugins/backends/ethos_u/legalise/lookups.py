@@ -4,7 +4,7 @@ import numpy as np
 
 from armpipe import api
 
-from ..hardware import SMALL_NPUS
+from ..hardware import BRICK, SMALL_NPUS
 from .shared import INT8, INT16, INT32, INT48, around
 
 FEW_COPIES = 8
@@ -16,6 +16,7 @@ DEEPEST_SELECTOR = 1 << 14
 MOST_CHOICES = 1024
 LARGEST_ONE_HOT = 1 << 18
 MOST_GRID_INDICES = 4  # For each table, which every index reads in full. For more, a lookup on the CPU is far cheaper.
+MOST_SUMMED = 64  # Rows, by one convolution in one pass.
 GRID_WIDTHS = (4, 8, 16, 32, 64, 128, 256)  # These NPUs divide only by shifting.
 SMALL = (
     f"A computed index may choose among {MOST_CHOICES:,} rows, if rows times indices, or for a computed table rows "
@@ -114,6 +115,12 @@ def gather_as_product(b: api.Builder, node: api.Node) -> api.Node | None:
     hits = one_hot(b, indices, count)
     if is_one_table(values):
         return b.reshape(rows_of_table(b, hits, values), node.shape)
+    if node.dtype is INT8 and indices.shape[1] == 1 and channels >= BRICK and count <= MOST_SUMMED:
+        # Long rows stay in bytes: all but one become zeros, and a convolution adds them up.
+        both = b.reshape(values, (1, *values.shape)), b.reshape(hits, (1, batches, count, 1))
+        kept = b.rescale(b.op("MUL", *(b.rescale(each, INT32) for each in both)), INT8)
+        ones, bias = b.full((1, count, channels, 1), 1, INT8), b.full([channels], 0, INT32)
+        return b.reshape(b.rescale(b.conv(kept, ones, bias, depthwise=True), INT8), node.shape)
     columns = b.cast(b.reshape(b.transpose(values, (0, 2, 1)), (batches, 1, channels, count)), INT32)
     picked = b.reduce("SUM", b.mul(b.cast(b.reshape(hits, (batches, -1, 1, count)), INT32), columns), 3)
     return b.reshape(b.rescale(picked, node.dtype), node.shape)
