@@ -101,3 +101,12 @@ def test_a_long_ranking_goes_to_the_cpu():
     x = torch.stack([torch.linspace(0, 1, 1000)[torch.randperm(1000)] for _ in range(8)])[:, None]
     build = check(lambda x: (x * 2).topk(60).values, x, target=U85, effort=0, whole=False)
     assert build.report["cpu_ops"] == {"aten.topk": 1}
+
+
+@pytest.mark.parametrize(("value", "is_folded"), [(-torch.inf, True), (0, True), (0.5, False)])
+def test_a_maximum_takes_in_padding_that_cannot_win(value, is_folded):
+    def model(layer, x):
+        return F.max_pool2d(F.pad(layer(x).relu(), (1, 1, 0, 2), value=value), 3, 2)
+
+    build = check(Function(model, nn.Conv2d(4, 8, 1)), normal(1, 4, 8, 8), target=U55, effort=0)
+    assert is_folded != any(node.op == "tosa.PAD" for node in reader.read(build.files["partition0.tosa"]).nodes())

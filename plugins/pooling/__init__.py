@@ -157,20 +157,25 @@ def lower_adaptive_max_pool(b: api.Builder, x: api.Node, output_size: list[int])
 
 
 def absorb_padding(b: api.Builder, pool: api.Node) -> api.Node | None:
-    """max_pool(pad(x, -inf)) -> max_pool(x) with more padding of its own"""
-    (padded,) = pool.inputs
-    if padded.op != "tosa.PAD" or padded.attrs["value"] > padded.dtype.limits[0]:
+    """max_pool(pad(x, -inf)) -> max_pool(x) with padding of its own, and likewise for zeros around a ReLU"""
+    (cells,) = pool.inputs
+    padded = cells.inputs[0] if cells.op == "tosa.SLICE" and not any(cells.attrs["start"]) else cells
+    if padded.op != "tosa.PAD" or (cells is not padded and any(pool.attrs["pad"][1::2])):
         return None
-    batch, *spatial, channels = padded.attrs["padding"]
-    pad = np.add(pool.attrs["pad"], np.ravel(spatial))
-    if any(batch + channels) or (pad >= np.repeat(pool.attrs["kernel"], 2)).any():
+    (x,), (batch, *spatial, channels) = padded.inputs, padded.attrs["padding"]
+    lowest = max(x.attrs["low"] if x.op == "tosa.CLAMP" else -math.inf, x.dtype.limits[0])
+    if padded.attrs["value"] > lowest or any(batch + channels) or cells.shape[::3] != x.shape[::3]:
         return None
-    return b.like(pool, padded.inputs[0], pad=tuple(pad.tolist()))
+    pad = [(before, cells.shape[axis] - before - x.shape[axis]) for axis, (before, _) in enumerate(spatial, start=1)]
+    pad = api.pairs(np.add(np.ravel(pad), pool.attrs["pad"]).tolist())
+    if any(max(pair) >= size for pair, size in zip(pad, pool.attrs["kernel"], strict=True)):
+        return None  # A window would see padding alone.
+    return b.pool("MAX", x, pool.attrs["kernel"], pool.attrs["stride"], pad)
 
 
 @api.hookimpl
 def armpipe_rewrites() -> list[api.Rewrite]:
-    return [api.Rewrite("tosa.MAX_POOL2D", absorb_padding, priority=100)]
+    return [api.Rewrite("tosa.MAX_POOL2D", absorb_padding, priority=400)]
 
 
 @api.hookimpl
