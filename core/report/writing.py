@@ -84,6 +84,7 @@ def _of_method(
     program, accuracy = method.program, (solution.accuracy or {}).get(name)
     nodes = [node for part in (*assembly.parts, *assembly.cpu_parts) for node in part.compiled.graph.nodes()]
     needs = {feature for node in nodes for feature in features_needed(node)}
+    needs |= {"doubleround" for node in nodes if node.attrs.get("double_round")}
     needs = needs if needs & {"INT", "FP"} else needs | {"INT" if request.target.quantised else "FP"}
     on_cpu, layers = _on_cpu(assembly), _layers(assembly, is_cpu=bool(request.backend.routine))
     board = cast(OnBoard, request.board_keys())

@@ -9,7 +9,7 @@ from ai_edge_litert.interpreter import OpResolverType
 from PIL import Image
 
 import armpipe
-from armpipe.tosa import reader
+from armpipe.tosa import reader, reference
 from tflite_files import SAME, VALID, Net, in_litert, in_micro, options, samples
 
 U55, U85, FLOAT = "ethos-u55-128", "ethos-u85-256", "TOSA-1.0+FP"
@@ -143,6 +143,8 @@ def test_arms_reference_model_agrees(tmp_path, make, dtype):
     path = written(tmp_path, make, dtype)
     build, inputs = armpipe.compile(path, target="TOSA-1.0+INT+int16"), samples(path, 1)
     assert not differing(build, in_micro(path, inputs), build.run(inputs, reference=True))
+    assert "doubleround" in build.report["extensions"]
+    reference.validate(build.files["partition0.tosa"], build.report["profiles"] + build.report["extensions"])
 
 
 def test_a_sum_is_exact_for_every_pair_of_codes(tmp_path):
