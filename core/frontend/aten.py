@@ -1,6 +1,6 @@
 """The core's side of `api.Aten`, with which an importer writes its graph."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -99,6 +99,11 @@ class AtenWriter:
             remedy = f"give the value that it always has, with {' '.join(f'--fix-input {n}=VALUE' for n in settings)}"
         origin = f"the input {', '.join(node.origin.name for node in sources)}" if sources else "a quantised constant"
         raise ArmpipeError(f"it needs a value at compile time that depends on {origin}; {remedy}")
+
+    def computed(self, function: Callable[..., Any], inputs: Sequence[Array | None]) -> list[Array]:
+        g = AtenWriter()
+        results = function(g, *(None if values is None else g.const(values) for values in inputs))
+        return list(map(g.value, found_in(results, Node)))
 
     def _reserve(self, elements: int) -> None:
         self._elements += elements

@@ -38,6 +38,9 @@ class Aten(Protocol):
     def value(self, x: Node) -> Array:
         """The elements of a tensor that must be known at compile time, such as a shape."""
 
+    def computed(self, function: Callable[..., Any], inputs: Sequence[Array | None]) -> list[Array]:
+        """What a translation gives for these values. It stands in for a custom operator that a runtime lacks."""
+
     def enter(self, layer: str, op: str) -> None:
         """Name the file's layer and operator that the following calls belong to."""
 

@@ -1,4 +1,4 @@
-"""Reading a file, and running it in ONNX Runtime."""
+"""Reading a file."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -7,23 +7,23 @@ from pathlib import Path
 from typing import Any
 
 import onnx
-import onnxruntime
 from google.protobuf.message import DecodeError
 
 from armpipe import api
 
 from . import BUILT_IN
+from .runtime import runner
 from .shared import NOT_AT_PORTS, dtype_of
 from .walking import Walk, name_of, opsets_of, schema_of
 
 _OLDEST_OPSET = 7  # Before it, broadcasting was by attributes.
-_ONLY_FATAL = 4  # ONNX Runtime's log level. It raises its errors too.
 
 
 @dataclass
 class Model:
     path: Path
     proto: onnx.ModelProto
+    _walk: Walk | None = None
 
     @classmethod
     def read(cls, path: Path) -> "Model":
@@ -91,7 +91,8 @@ class Model:
     def translate(
         self, g: api.Aten, inputs: Sequence[api.Node], table: Mapping[str, Callable[..., Any]]
     ) -> api.Translated:
-        walk, graph = Walk(g, self.proto, table), self.proto.graph
+        walk = self._walk = Walk(g, self.proto, table)
+        graph = self.proto.graph
         results = walk.graph(graph, dict(zip((port.name for port in self.inputs), inputs, strict=True)))
         for port, result in zip(graph.output, results, strict=True):
             if not isinstance(result, api.Node) or port.type.tensor_type.elem_type in NOT_AT_PORTS:
@@ -100,16 +101,8 @@ class Model:
         return api.Translated(outputs, notices=list(walk.notices))
 
     def start(self) -> api.Runner:
-        """Without its optimiser, which gives QDQ models integer kernels that differ from one CPU to the next."""
-        options = onnxruntime.SessionOptions()
-        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-        options.log_severity_level, options.intra_op_num_threads = _ONLY_FATAL, 1
-        session = onnxruntime.InferenceSession(self.proto.SerializeToString(), options, ["CPUExecutionProvider"])
-        names, outputs = (
-            [port.name for port in self.inputs],
-            list(dict.fromkeys(x.name for x in self.proto.graph.output)),
-        )
-        return lambda inputs, state: session.run(outputs, dict(zip(names, inputs, strict=True)))
+        assert self._walk
+        return runner(self.proto, [port.name for port in self.inputs], self._walk)
 
 
 def _input(port: onnx.ValueInfoProto) -> api.FileInput:

@@ -5,7 +5,7 @@ import itertools
 from collections import ChainMap
 from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,8 @@ from armpipe import api
 
 from . import quantised
 from .shared import dtype_of
+
+_RUNTIME_DOMAINS = ("", "ai.onnx", "ai.onnx.ml", "com.microsoft")
 
 Scope = MutableMapping[str, Any]  # A value is a node, a list of them, or a weight that nothing has read yet.
 
@@ -72,6 +74,8 @@ class Walk:
     def __init__(self, g: api.Aten, model: onnx.ModelProto, table: Mapping[str, Callable[..., Any]]) -> None:
         self.g, self.table = g, table
         self.notices: dict[str, None] = {}
+        # For each custom operator, by its first output: its translation with its attributes, and what that gave.
+        self.custom: dict[str, tuple[Callable[..., Any], list[api.Node]]] = {}
         self._functions = {(function.domain, function.name): function for function in model.functions}
         self._opsets = opsets_of(model)
         self._attributes: dict[str, AttributeProto] = {}  # Those of the function that is being expanded.
@@ -125,7 +129,10 @@ class Walk:
             attributes |= {key: value for key, value in context.items() if key in _parameters(function)}
             result = quantised.on_values(self.g, op, function, inputs, attributes)
             if result is not NotImplemented:
-                return [result] if isinstance(result, api.Node) else list(result)
+                results = [result] if isinstance(result, api.Node) else list(result)
+                if node.domain not in _RUNTIME_DOMAINS:
+                    self.custom[node.output[0]] = partial(function, **attributes), results
+                return results
         if local := self._functions.get((node.domain, node.op_type)):
             defaults = {attribute.name: attribute for attribute in local.attribute_proto}
             return self._expanded(local, inputs, defaults | given, self._layer, wanted)

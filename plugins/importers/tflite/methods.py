@@ -1,7 +1,7 @@
 """A file's signatures as methods."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -20,8 +20,7 @@ class Signature:
     is_alone: bool
     input_names: list[str]
     output_names: list[str]
-    _variables: dict[str, api.Variable] = field(default_factory=dict)
-    _suits_micro: bool = False
+    _walk: Walk | None = None
 
     @property
     def inputs(self) -> list[api.FileInput]:
@@ -39,9 +38,8 @@ class Signature:
     def translate(
         self, g: api.Aten, inputs: Sequence[api.Node], table: Mapping[str, Callable[..., Any]]
     ) -> api.Translated:
-        walk = Walk(g, self.graphs, table)
+        walk = self._walk = Walk(g, self.graphs, table)
         outputs = walk.method(self.index, inputs)
-        self._variables, self._suits_micro = walk.variables(), walk.suits_micro
         graph, named = self.graphs[self.index], dict(zip(self.output_names, outputs, strict=True))
         tensors = (graph.tensors[at] for at in (*graph.inputs, *graph.outputs))
         codings = {
@@ -49,12 +47,13 @@ class Signature:
             for name, tensor in zip((*self.input_names, *self.output_names), tensors, strict=True)
             if tensor.scale is not None
         }
-        return api.Translated(named, self._variables, walk.notices(), codings)
+        return api.Translated(named, walk.variables(), walk.notices(), codings)
 
     def start(self) -> api.Runner:
-        graph = self.graphs[self.index]
-        micro = runtimes.micro(self.content, graph, self._variables) if self._suits_micro and self.is_alone else None
-        return micro or runtimes.litert(self.content, graph, self.index, self._variables)
+        graph, walk = self.graphs[self.index], self._walk
+        assert walk
+        micro = runtimes.micro(self.content, graph, walk.variables()) if walk.suits_micro and self.is_alone else None
+        return micro or runtimes.litert(self.content, graph, self.index, walk)
 
 
 def methods_of(path: Path) -> dict[str, Signature]:

@@ -42,6 +42,7 @@ class Operation:
     inputs: tuple[int, ...]  # Tensors, by their index. An input that is left out is -1.
     outputs: tuple[int, ...]
     options: dict[str, Any]
+    is_custom: bool
 
 
 @dataclass(frozen=True)

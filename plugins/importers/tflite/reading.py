@@ -87,7 +87,7 @@ def _operation(operator: Any, op: str) -> Operation:
     options = {re.sub("(?=[A-Z])", "_", key).lower(): value for key, value in (vars(given) if given else {}).items()}
     if operator.customOptions is not None:
         options["custom_options"] = bytes(operator.customOptions)
-    return Operation(op, indices(operator.inputs), indices(operator.outputs), options)
+    return Operation(op, indices(operator.inputs), indices(operator.outputs), options, op not in _BUILTINS.values())
 
 
 def _tensor(tensor: Any, data: api.Array | None, index: int) -> Tensor:

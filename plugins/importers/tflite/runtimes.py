@@ -6,6 +6,7 @@ import math
 import threading
 import weakref
 from collections.abc import Collection, Sequence
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -16,8 +17,8 @@ from ai_edge_litert import schema_py_generated as schema
 from armpipe import api
 
 from . import reading
-from .model import Subgraph
-from .walking import variable_name
+from .model import Subgraph, Tensor
+from .walking import Walk, called, variable_name
 
 _WORKERS = api.Workers(Path(__file__).with_name("worker.py"))
 _TURN = threading.Lock()  # So that there is one worker, which has all sessions.
@@ -54,11 +55,7 @@ def micro(content: bytes, graph: Subgraph, variables: Collection[str]) -> api.Ru
         return None
     arena = 8 * sum(math.prod(tensor.shape) for tensor in graph.tensors if tensor.value is None) + 4 * len(content)
     session = _Session("Micro", content, arena + _ARENA_OVERHEAD, len(graph.outputs))
-    try:
-        session.run(
-            [np.zeros(x.shape, (x.dtype or x.held_as).numpy) for x in (graph.tensors[at] for at in graph.inputs)]
-        )
-    except api.ArmpipeError:
+    if not _runs(session, graph):
         return None
 
     def run(inputs: Sequence[api.Array], state: dict[str, api.Array]) -> list[api.Array]:
@@ -68,24 +65,59 @@ def micro(content: bytes, graph: Subgraph, variables: Collection[str]) -> api.Ru
     return run
 
 
-def litert(content: bytes, graph: Subgraph, index: int, variables: Collection[str]) -> api.Runner:
-    """The reference kernels are nearest to a microcontroller's. The default ones know more operators."""
-    is_quantised = any(tensor.scale is not None and tensor.value is None for tensor in graph.tensors)
+def litert(content: bytes, graph: Subgraph, index: int, walk: Walk) -> api.Runner:
+    """A custom operator that it lacks is cut out, and computed by its translation between two runs."""
+    variables = walk.variables()
     ends = {x.name: (at, at) for at, x in enumerate(graph.tensors) if x.is_variable and x.name in variables}
     if len(ends) < len(variables):
         content, exposed = _with_variables_as_ports(content, graph, index, variables)
         ends |= exposed
-    takes, gives = (
-        [*ports, *(pair[side] for pair in ends.values())] for side, ports in enumerate((graph.inputs, graph.outputs))
+    # The reference kernels are nearest to a microcontroller's. The default ones know more operators.
+    is_quantised = any(tensor.scale is not None and tensor.value is None for tensor in graph.tensors)
+    kernels = "BUILTIN_REF" if is_quantised or ends else "AUTO"
+    custom = [each for each in graph.operations if each.is_custom and not is_quantised]
+    custom = [] if custom and _runs(_Session("LiteRT", content, kernels, index, graph.inputs, ()), graph) else custom
+    unknown = {at: _zeros(graph.tensors[at]) for each in custom for at in each.outputs}
+    takes = [*graph.inputs, *(before for before, _ in ends.values()), *unknown]
+    gives = [*graph.outputs, *(after for _, after in ends.values())]
+    gives += [at for each in custom for at in each.inputs if at >= 0]
+    session = _Session(
+        "LiteRT", _without_custom(content, index, takes, gives) if custom else content, kernels, index, takes, gives
     )
-    session = _Session("LiteRT", content, "BUILTIN_REF" if is_quantised or ends else "AUTO", index, takes, gives)
 
     def run(inputs: Sequence[api.Array], state: dict[str, api.Array]) -> list[api.Array]:
-        results = session.run([*inputs, *(np.array(state[name]) for name in ends)])
-        state.update(zip(ends, results[len(graph.outputs) :], strict=True))
+        given, known = [*inputs, *(np.array(state[name]) for name in ends)], dict(unknown)
+        for each in custom:
+            values = dict(zip(gives, session.run([*given, *known.values()]), strict=True))
+            like = [graph.tensors[at] for at in each.outputs]
+            options = each.options | {"shapes": [x.shape for x in like], "dtype": like[0].held_as}
+            function = partial(called, walk.table[each.op], **options)
+            known |= zip(each.outputs, walk.g.computed(function, list(map(values.get, each.inputs))), strict=True)
+        results = session.run([*given, *known.values()])
+        state.update(zip(ends, results[len(graph.outputs) :], strict=False))
         return results[: len(graph.outputs)]
 
     return run
+
+
+def _zeros(tensor: Tensor) -> api.Array:
+    return np.zeros(tensor.shape, (tensor.dtype or tensor.held_as).numpy)
+
+
+def _runs(session: _Session, graph: Subgraph) -> bool:
+    try:
+        session.run([_zeros(graph.tensors[at]) for at in graph.inputs])
+    except api.ArmpipeError:
+        return False
+    return True
+
+
+def _without_custom(content: bytes, index: int, takes: Sequence[int], gives: Sequence[int]) -> bytes:
+    model = reading.unpacked(content)
+    graph, codes = model.subgraphs[index], model.operatorCodes
+    graph.operators = [each for each in graph.operators if not codes[each.opcodeIndex].customCode]
+    graph.inputs, graph.outputs = list(takes), [at for at in dict.fromkeys(gives) if at not in takes]
+    return reading.packed(model)
 
 
 def _with_variables_as_ports(

@@ -33,7 +33,7 @@ def _parameters(function: Callable[..., Any]) -> frozenset[str]:
     return frozenset(inspect.signature(function).parameters)
 
 
-def _called(function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+def called(function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
     """A function is given the options that it names."""
     return function(*arguments, **{key: value for key, value in options.items() if key in _parameters(function)})
 
@@ -179,7 +179,7 @@ class Walk:
             assert inputs[0]
             return [self.g.cast(inputs[0], FP32)]
         function = self.table[op]
-        result = _called(function, self.g, *inputs, **options)
+        result = called(function, self.g, *inputs, **options)
         if "fused_activation_function" in options.keys() - _parameters(function):
             result = operators.activated(self.g, result, options["fused_activation_function"])
         return [result] if isinstance(result, api.Node) else list(result)
@@ -202,7 +202,7 @@ class Walk:
         self.suits_micro &= op == "QUANTIZE" or not outputs[0].is_unsigned
         self.suits_micro &= op != "SOFTMAX" or coded[0].node.shape[-1] <= LONGEST_MICRO_ROW
         self.suits_micro &= op != "SPACE_TO_BATCH_ND"  # Its kernel there pads with a code that nothing has set.
-        if op in integers.TABLE and (result := _called(integers.TABLE[op], b, wanted, *inputs, **options)):
+        if op in integers.TABLE and (result := called(integers.TABLE[op], b, wanted, *inputs, **options)):
             if isinstance(result, list):
                 return result
             return [integers.activated(b, replace(wanted, node=result), options.get("fused_activation_function", 0))]
