@@ -110,3 +110,9 @@ def test_a_maximum_takes_in_padding_that_cannot_win(value, is_folded):
 
     build = check(Function(model, nn.Conv2d(4, 8, 1)), normal(1, 4, 8, 8), target=U55, effort=0)
     assert is_folded != any(node.op == "tosa.PAD" for node in reader.read(build.files["partition0.tosa"]).nodes())
+
+
+def test_an_argmax_over_few_channels_is_taken_over_planes_on_a_u85():
+    x = torch.rand(8, 1, 32, 32, 12).argsort(-1).float()
+    tuned, plain = (check(lambda x: x.argmax(-1), x, target=U85, effort=effort).report["cycles"] for effort in (1, 0))
+    assert tuned < 0.7 * plain

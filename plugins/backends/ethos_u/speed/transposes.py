@@ -74,8 +74,17 @@ def slice_after_transpose(b: api.Builder, node: api.Node) -> api.Node | None:
     return b.crop(b.like(node, part.inputs[0]), np.take(part.attrs["start"], perms), node.shape)
 
 
+def argmax_over_planes(b: api.Builder, node: api.Node) -> api.Node | None:
+    """argmax(x, channels) -> argmax(transpose(x), planes), which takes many pixels at once, as a segmenter has"""
+    (x,) = node.inputs
+    if x.rank < 3 or node.attrs["axis"] != x.rank - 1 or x.shape[-2] < BRICK:
+        return None
+    return b.like(node, b.move_axis(x, -1, -3), axis=x.rank - 3)
+
+
 AS_CONVOLUTIONS = [option("tosa.TRANSPOSE", convolve_to_interleave), option("tosa.TRANSPOSE", convolve_to_shuffle)]
 REWRITES = [
+    option("tosa.ARGMAX", argmax_over_planes, targets=(api.U85,)),
     option("tosa.TRANSPOSE", transpose_in_steps),
     option("tosa.TRANSPOSE", slice_after_transpose),
 ]
