@@ -116,3 +116,9 @@ def test_an_argmax_over_few_channels_is_taken_over_planes_on_a_u85():
     x = torch.rand(8, 1, 32, 32, 12).argsort(-1).float()
     tuned, plain = (check(lambda x: x.argmax(-1), x, target=U85, effort=effort).report["cycles"] for effort in (1, 0))
     assert tuned < 0.7 * plain
+
+
+def test_patches_are_read_from_dram_in_long_runs():
+    system = {"system_config": "Ethos_U85_SYS_DRAM_Mid", "memory_mode": "Dedicated_Sram_384KB"}
+    model, x = nn.Conv2d(3, 16, 16, 16), normal(1, 3, 96, 96, samples=8)
+    assert check(model, x, target=U85, **system).report["cycles"] < 4 * x[0].numel()

@@ -1,6 +1,7 @@
 """Transposes by other means, since the NPUs are slow at those with a short last axis or many axes."""
 
 import math
+from functools import partial
 
 import numpy as np
 
@@ -42,8 +43,10 @@ def picking(b: api.Builder, x: api.Node, picks: api.Array) -> api.Node:
     return b.rescale(b.conv(x, b.const(picks, x.dtype), b.const(np.zeros(len(picks)), api.DType.INT32)), x.dtype)
 
 
-def transpose_in_steps(b: api.Builder, node: api.Node) -> api.Node | None:
+def transpose_in_steps(b: api.Builder, node: api.Node, *, outer_first: bool = False) -> api.Node | None:
     """transpose(x) -> swaps of two blocks of axes. Each is one operation, where Vela may loop over an axis."""
+    if outer_first:
+        return _long_runs_first(b, node)
     (x,), perms = node.inputs, node.attrs["perms"]
     wanted = [axis for axis in perms if x.shape[axis] > 1]
     order, steps = sorted(wanted), []
@@ -62,6 +65,21 @@ def transpose_in_steps(b: api.Builder, node: api.Node) -> api.Node | None:
     for step in steps:
         moved = b.op("IDENTITY", b.transpose(b.reshape(moved, step), (1, 0, 2)))
     return b.reshape(moved, node.shape)
+
+
+def _long_runs_first(b: api.Builder, node: api.Node) -> api.Node | None:
+    """transpose(x) -> its outer axes, then the rest. The first reads slow memory in long bursts, and fills the SRAM."""
+    (x,), perms = node.inputs, node.attrs["perms"]
+    first = perms[0]
+    if x.rank < 4 or not 0 < first < x.rank - 2 or x.shape[first] == 1 or math.prod(x.shape[:first]) == 1:
+        return None
+    blocks = math.prod(x.shape[:first]), x.shape[first], math.prod(x.shape[first + 1 :])
+    if max(blocks) > LONGEST_AXIS:
+        return None
+    order = [first, *range(first), *range(first + 1, x.rank)]
+    outer = b.op("IDENTITY", b.transpose(b.reshape(x, blocks), (1, 0, 2)))
+    rest = b.transpose(b.reshape(outer, [x.shape[axis] for axis in order]), map(order.index, perms))
+    return (transpose_in_steps(b, rest) if rest.op == "tosa.TRANSPOSE" else None) or rest
 
 
 def slice_after_transpose(b: api.Builder, node: api.Node) -> api.Node | None:
@@ -85,6 +103,6 @@ def argmax_over_planes(b: api.Builder, node: api.Node) -> api.Node | None:
 AS_CONVOLUTIONS = [option("tosa.TRANSPOSE", convolve_to_interleave), option("tosa.TRANSPOSE", convolve_to_shuffle)]
 REWRITES = [
     option("tosa.ARGMAX", argmax_over_planes, targets=(api.U85,)),
-    option("tosa.TRANSPOSE", transpose_in_steps),
+    *(option("tosa.TRANSPOSE", partial(transpose_in_steps, outer_first=each)) for each in (False, True)),
     option("tosa.TRANSPOSE", slice_after_transpose),
 ]
