@@ -127,7 +127,7 @@ class Dataset:
             if _is_list_of_classes(listed, [*own, *subfolders]):
                 stated = tuple(map(str, listed))
             else:
-                own, subfolders, is_by_file = listed, [], are_recordings and len(listed) == len(files)
+                own, subfolders, is_by_file = list[Any](listed), [], are_recordings and len(listed) == len(files)
         subfolders = subfolders if is_by_file else []
         if subfolders and not set(subfolders) <= set(stated or ()):
             classes.require_classes(Path(self.source), subfolders, files)
