@@ -68,7 +68,7 @@ WIDE = {"activations": "int16"}
 FAULTS = [
     Fault("addend_shift", SMALL, lambda x, y: x - 0.3 * y, [(1, 48)] * 2),
     Fault("sliced_product", SMALL, lambda x, y: x[..., 4:12] @ y, [(1, 4, 16), (1, 8, 4)]),
-    Fault("sliced_window", (U85,), lambda f, x: f(x), [(1, 8, 12, 12)], lambda: nn.Conv2d(8, 8, 5, 4, 2, groups=8)),
+    Fault("sliced_window", (U85,), lambda f, x: f(x[..., 2:]), [(2, 8, 12, 12)], lambda: nn.Conv2d(8, 8, 3, 1, 1)),
     Fault("reshaped_reduction", (U85,), lambda x: x.sum(-1).argmax(1), [(1, 16, 32)], options=CACHED),
     Fault("reshaped_reduction", (U85,), lambda x: x.sum(-1).argmax(1), [(1, 16, 32)], options=WIDE | CACHED),
     Fault(
