@@ -22,8 +22,8 @@ from armpipe.errors import PluginError
 from armpipe.runtime.accuracy.sqnr import sqnr
 from helpers import FP, Function, as_array
 
-VERDICTS = ("right", "coarse", "declined", "wrong", "crashed", "skipped")
-RIGHT, COARSE, DECLINED, WRONG, CRASHED, SKIPPED = VERDICTS
+VERDICTS = ("right", "declined", "wrong", "crashed", "skipped")
+RIGHT, DECLINED, WRONG, CRASHED, SKIPPED = VERDICTS
 LARGEST_SAMPLE = 20_000  # Elements.
 QUANTISED_DB = 20
 TOLERANCES = {torch.float16: (1e-2, 4e-3), torch.bfloat16: (5e-2, 3e-2)}
@@ -81,7 +81,7 @@ def agree(expected, got):
 
 
 def judge(op, sample, target):
-    """A verdict and its grounds. A quantised result is coarse if it is poor and the build's report says so."""
+    """A verdict and its grounds."""
     try:
         program, inputs, wanted = exported(op, sample)
     except Exception as error:
@@ -97,7 +97,7 @@ def judge(op, sample, target):
             return DECLINED, str(error)
         return CRASHED, "".join(traceback.format_exception(error.__cause__ or error, limit=-2))
     report = build.report
-    for index, (expected, got) in enumerate(zip(wanted, results, strict=True)):
+    for expected, got in zip(wanted, results, strict=True):
         want = as_array(expected)
         if (got.shape, got.dtype) != (want.shape, want.dtype):
             return WRONG, f"{got.dtype}{got.shape} for {want.dtype}{want.shape}"
@@ -107,7 +107,7 @@ def judge(op, sample, target):
         if not report["quantised"] or (not any(x.is_floating_point() for x in inputs) and want.dtype.kind != "f"):
             return WRONG, grounds
         if sqnr(want, got) < QUANTISED_DB:
-            return COARSE if report["accuracy"]["by_output"][index] < QUANTISED_DB + 1 else WRONG, grounds
+            return WRONG, grounds
     return (DECLINED, report["cpu_layers"][0]["reason"]) if report["cpu_ops"] else (RIGHT, "")
 
 
@@ -134,7 +134,7 @@ def main():
         judged, lowered = judged + (counts[SKIPPED] < len(found)), lowered + bool(counts[RIGHT])
         print(name, dict(counts), flush=True)
         for verdict, grounds, sample in found:
-            if verdict in (WRONG, CRASHED) or (options.verbose and verdict in (COARSE, DECLINED)):
+            if verdict in (WRONG, CRASHED) or (options.verbose and verdict == DECLINED):
                 print(f"    {verdict}: {name}: {grounds}\n        {sample.summary()}", flush=True)
     print(f"{judged} operators, {lowered} with a sample right:", ", ".join(f"{totals[v]} {v}" for v in VERDICTS))
     return bool(totals[WRONG] or totals[CRASHED])

@@ -7,7 +7,7 @@ import torch
 
 from armpipe.frontend import calls
 from armpipe.ir.dtypes import DType
-from armpipe.ir.graph import runs_on_cpu, walk
+from armpipe.ir.graph import runs_on_cpu
 from armpipe.passes.interpret import _on_cpu, interpret
 from armpipe.passes.optimise.algebra import has_fixed_weights
 from armpipe.quantise.sharing import only_selects
@@ -20,7 +20,6 @@ _FLOAT_ERROR = 1e-5  # Of a tensor's largest value.
 _TINY = 1e-6  # Formulas such as exp(x) - 1 err by this much however small their result.
 _MARGIN = 3
 _KNOT = 128  # Codes between the knots of an int16 table.
-_IN_AN_OCTAVE = 8  # Knots of a normalised one.
 
 
 def float_bounds(script, exact, trials):
@@ -54,12 +53,6 @@ def integer_bounds(graph, quantisers, inputs, trials):
     grids, steps = _grids_and_steps(graph, quantisers)
     tables = [node for node in grids if node.op == "prim.LOOKUP" and grids[node][0].dtype is DType.INT16]
     knots = {node: _KNOT * grid.scale for node in tables for grid in grids[node.inputs[0]] if grid.dtype is DType.INT16}
-    normalised = {
-        node
-        for each in quantisers
-        for node in knots.keys() & each.results.keys()
-        if any(x.op == "tosa.CLZ" and x.origin == node.origin for x in walk([each.results[node].node]))
-    }
     random = torch.Generator().manual_seed(0)
 
     def noise(shape, trial):
@@ -75,11 +68,8 @@ def integer_bounds(graph, quantisers, inputs, trials):
                 operands = [values[operand] for operand in node.inputs]
                 if runs_on_cpu(node):
                     values[node] = _on_cpu(node, operands, len(inputs[0]))
-                elif node in normalised and trial % 4 == 2:
-                    octave = operands[0].abs().clamp(min=knots[node] / _KNOT).log2().floor().exp2()
-                    values[node] = _interpolated(node, *operands, octave / _IN_AN_OCTAVE)
                 elif node in knots and trial % 4 != 3:
-                    values[node] = _interpolated(node, *operands, knots[node], phase=trial // 4 % 3 / 3)
+                    values[node] = _interpolated(node, *operands, knots[node])
                 elif node.op == "tosa.EQUAL" and trial % 4 == 3:  # What lies within a step may get one code.
                     step = max((grid.scale for x in node.inputs for grid in grids.get(x, ())), default=0)
                     values[node] = (operands[0].double() - operands[1].double()).abs() <= step
@@ -100,8 +90,8 @@ def integer_bounds(graph, quantisers, inputs, trials):
     return [bound + step for bound, step in zip(deviations, last_steps, strict=True)]
 
 
-def _interpolated(table, x, knot, phase=0):
-    below = (x / knot - phase).floor() + phase
+def _interpolated(table, x, knot):
+    below = (x / knot).floor()
     return torch.lerp(evaluate(table, below * knot), evaluate(table, (below + 1) * knot), x / knot - below)
 
 
@@ -141,5 +131,6 @@ def _deviations(exact, trials):
     worst = [torch.zeros(x.shape, dtype=torch.float64) for x in exact]
     for outputs in trials:
         for most, want, got in zip(worst, exact, outputs, strict=True):
-            torch.maximum(most, (got.double() - want.double()).abs().nan_to_num(np.inf), out=most)
+            # A run that a disturbance has pushed out of a function's domain excuses nothing.
+            torch.maximum(most, (got.double() - want.double()).abs().nan_to_num(0, 0), out=most)
     return [_MARGIN * most for most in worst]

@@ -4,21 +4,27 @@ import argparse
 import gc
 import sys
 import traceback
+import warnings
 from collections import Counter
 
 import torch
 
+from armpipe.errors import ClippingWarning
 from armpipe.runtime.methods import methods_of
 
 from .checks import Fault, check
 from .generator import generate, shrink
+from .hop import check_hop, network
+from .imported import check_imported
 from .methods import check_methods
 from .scripts import in_pytorch
 from .settings import settings
 
+_CHECKS = {"script": check, "methods": check_methods, "onnx": check_imported, "hop": check_hop}
 
-def checked(script, methods=False, **options):
-    return (check_methods if methods else check)(script, **options)
+
+def checked(script, form="script", **options):
+    return _CHECKS[form](script, **options)
 
 
 def failure(script, options):
@@ -49,11 +55,13 @@ def run(seeds, **fixed):
     for seed in seeds:
         script = generate(seed)
         options = settings(seed, script) | fixed
+        is_hop = options.get("form") == "hop"
+        script = network(seed) if is_hop else script
         kind, result = failure(script, options)
         counts.update(["graphs", options["target"].rpartition("-")[0], *["with state"] * ("kept(" in script)])
         if kind:
             counts["failures"] += 1
-            script = shrunk(script, options, kind)
+            script = script if is_hop else shrunk(script, options, kind)
             print(f"# seed {seed}, {options}\n{script}\n{failure(script, options)[1]}\n", flush=True)
         else:
             reports = methods_of(result.build.report).values()
@@ -63,6 +71,8 @@ def run(seeds, **fixed):
             counts["repaired"] += bool(repairs)
             counts["with CPU work"] += bool(result.build.report["cpu_ops"])
             counts["with two methods"] += len(reports) > 1
+            counts[result.form] += 1
+            counts["on a board"] += "board" in options
             counts["as C"] += result.ran_as_c
             counts["with a sharp integer bound"] += result.is_sharp
         if counts["graphs"] % 250 == 0:
@@ -77,6 +87,7 @@ if __name__ == "__main__":
     parser.add_argument("--c", action="store_true", help="run every quantised build's C, and not only some")
     arguments = parser.parse_args()
     torch.set_num_threads(1)
+    warnings.simplefilter("ignore", ClippingWarning)
     gc.freeze()  # Or each full collection walks all of torch.
     totals = run(range(arguments.first, arguments.first + arguments.count), **{"as_c": True} if arguments.c else {})
     print(dict(totals))

@@ -3,6 +3,7 @@
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import cache, partial
+from typing import NamedTuple
 from unittest.mock import patch
 
 import numpy as np
@@ -42,16 +43,16 @@ class Stages:
     partitions: list = field(default_factory=list)
 
 
-@dataclass
-class Outcome:
+class Outcome(NamedTuple):
     build: armpipe.Build
     is_sharp: bool  # Whether the integer bound on most elements is under a tenth of their output's peak.
     ran_as_c: bool
+    form: str = "as a script"
 
 
 @contextmanager
-def _watching(script):
-    stages, program = Stages(), program_of(script)
+def _watching(script, program):
+    stages = Stages()
 
     def lowered(result, *_):
         stages.graphs = {"lowered": result[0]}
@@ -99,14 +100,16 @@ def _in_pytorch(script, sample, state=None):
     return [column[index, ...] for column in outputs]
 
 
-def build_of(script, target, refused=(), in_float=(), as_c=False, methods=False, **options):
+def build_of(script, target, refused=(), in_float=(), as_c=False, program=None, form=None, **options):
     """The NPU is made to leave the `refused` operators to the CPU, and a recipe keeps those `in_float` there."""
-    used = {node.origin.op for node in program_of(script).graph.nodes()}
+    program = program or program_of(script)
+    used = {node.origin.op for node in program.graph.nodes()}
     options |= {"plugins": [refusing(*refused)]} if refused else {}
     options |= {"recipe": {"operators": {op: {"cpu": True} for op in in_float if op in used}}} if in_float else {}
     calibration = tuple(without_state(script, in_pytorch(script)[0]))
-    with _watching(script) as stages:
-        return armpipe.compile(None, target=target, calibration=calibration, **{"min_sqnr": 0, **options}), stages
+    with _watching(script, program) as stages:
+        options |= {} if "board" in options else {"target": target}
+        return armpipe.compile(None, calibration=calibration, **{"min_sqnr": 0, **options}), stages
 
 
 def check(script, target, validate=True, as_c=False, **options):
@@ -167,7 +170,7 @@ def _require_within(kind, exact, actual, bounds, counts=_TRIALS):
         raise Fault(kind, "an output has another shape")
     errors = [(got.double() - want.double()).abs() for want, got in zip(exact, actual, strict=True)]
     for trials in counts:
-        outside = [~(error <= bound) & bound.isfinite() for error, bound in zip(errors, bounds(trials), strict=True)]
+        outside = [~(error <= bound) for error, bound in zip(errors, bounds(trials), strict=True)]
         if not any(map(torch.any, outside)):
             return bounds(trials)
     index, where = next((index, where) for index, where in enumerate(outside) if where.any())

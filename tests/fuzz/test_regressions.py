@@ -1,6 +1,7 @@
 """What the campaign has found, shrunk. The faults of Vela's that it found are in test_npu_limits.py."""
 
 import pytest
+import torch
 import torch.nn.functional as F
 
 import helpers
@@ -104,3 +105,8 @@ def test_one_dilated_window_needs_no_repair_on_the_u85():
     script = """v0 = given(0, [1, 6, 2, 3], 1.0, 0)
 outputs = [aten.conv2d(v0, fixed(1, [8, 6, 5, 5], 0.5, 0), None, [2, 2], [10, 2], [5, 1])]"""
     assert check(script, U85, effort=0, activations="int16").build.report["verification"]["repairs"] == []
+
+
+def test_a_logarithm_of_powers_far_below_their_peak_is_tabled_by_octaves():
+    x = helpers.normal(4, 64) * torch.logspace(-2.5, 0, 64)
+    helpers.check(lambda x: (x.square().sum(0) + 1e-7).log(), x, target=U85, activations="int16", db=45)
