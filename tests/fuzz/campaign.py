@@ -9,7 +9,7 @@ from collections import Counter
 
 import torch
 
-from armpipe.errors import ClippingWarning
+from armpipe.runtime.clipping import ClippingWarning
 from armpipe.runtime.methods import methods_of
 
 from .checks import Fault, check

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from helpers import compiled, expected, normal
+from helpers import compiled, normal
 
 from .checks import Fault, Outcome
 
