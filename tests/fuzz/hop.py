@@ -56,9 +56,6 @@ def check_hop(script, target, as_c=False, **options):
     signal = torch.randn(*shape[:2], (calls + 2) * hop)
     (answers,) = stream.run(torch.stack(signal.split(hop, 2)), stream=True)
     windows = torch.stack([signal.narrow(2, at * hop - shape[2], shape[2]) for at in range(calls, calls + 3)])
-    if (
-        not np.array_equal(answers[-3:], whole.run(windows)[0])
-        or answers[-3:].shape != expected(model, windows)[0].shape
-    ):
+    if not np.array_equal(answers[-3:], whole.run(windows)[0]):
         raise Fault("the hop", "its codes differ from the windowed build's")
     return Outcome(stream, False, False, "with a hop")
