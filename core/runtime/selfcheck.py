@@ -1,9 +1,10 @@
 """Measuring a build against the user's own model."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import product, starmap, zip_longest
 from typing import cast
 
 from ..artifact.assemble import Assembly
@@ -25,7 +26,7 @@ Rows = list[list[Array]]  # The outputs of each sample.
 Indices = Mapping[str, Sequence[int]]  # Some calls of each method.
 
 _ELEMENTS, _NODES = 1 << 25, 1 << 14  # Over all checked samples, which keeps a check to a second or two.
-_MOST_PROBES, _MOST_USUAL = 16, 256
+_MOST_PROBES, _MOST_USUAL, _SHORTEST_STRETCH = 16, 256, 24
 
 
 @dataclass(eq=False)
@@ -124,30 +125,50 @@ class SelfCheck:
         return [*spread(sorted(found or wanted), count), *far]
 
     def actual(
-        self, assemblies: Mapping[str, Assembly], wanted: Indices, probes: Mapping[str, Probes] | None = None
+        self,
+        assemblies: Mapping[str, Assembly],
+        wanted: Indices,
+        probes: Mapping[str, Probes] | None = None,
+        patience: int = 1,
     ) -> dict[str, Rows]:
-        """With the partitions evaluated in torch: on integers the reference model's bits, and far sooner."""
+        """With the partitions evaluated in torch: on integers the reference model's bits, and far sooner.
+
+        A long session of a large model is cut into stretches, which start from the float model's state and run side
+        by side. They are `patience` times as long as a search can afford.
+        """
         probes = defaultdict(dict) if probes is None else probes
         if not self.has_state:
             return {
-                name: _call(self.methods[name], assemblies[name], own, {}, probes[name]) for name, own in wanted.items()
+                name: _call(self.methods[name], assemblies[name], [(at, {}) for at in own], probes[name])
+                for name, own in wanted.items()
             }
         calls = {(name, index) for name, indices in wanted.items() for index in indices}
-        rows: dict[Call, list[Array]] = {}
-        for session in self.sessions:
-            state: State = {}
-            last = max((at for at, call in enumerate(session) if call in calls), default=-1)
-            for name, index in session[: last + 1]:
-                if name not in assemblies:  # Only the float model can make this call, so the next has its state.
-                    state = {buffer: x for buffer, x in state.items() if buffer not in self.buffers[name]}
+        longest = patience * max(min(each.affordable for each in self.methods.values()), _SHORTEST_STRETCH)
+        stretches = [stretch for session in self.sessions for stretch in _stretches(session, calls, longest)]
+        rows, states = dict[Call, list[Array]](), [State() for _ in stretches]
+        for step in zip_longest(*stretches):
+            for name in dict.fromkeys(call[0] for call in step if call):
+                own = [(call[1], state) for call, state in zip(step, states, strict=True) if call and call[0] == name]
+                if name in assemblies:
+                    outputs = _call(self.methods[name], assemblies[name], own, probes[name])
+                    rows |= {(name, at): row for (at, _), row in zip(own, outputs, strict=True) if (name, at) in calls}
                     continue
-                (outputs,) = _call(self.methods[name], assemblies[name], [index], state, probes[name])
-                rows |= {(name, index): outputs} if (name, index) in calls else {}
+                # Only the float model can make this call, so the next has its state.
+                for (_, state), buffer in product(own, self.buffers[name]):
+                    state.pop(buffer, None)
         return {name: [rows[name, index] for index in indices] for name, indices in wanted.items()}
 
 
-def _call(calls: Calls, assembly: Assembly, indices: Sequence[int], state: State, probes: Probes) -> Rows:
-    """The state is updated. What it lacks is the float model's."""
+def _stretches(session: Sequence[Call], wanted: Collection[Call], longest: int) -> Iterator[Sequence[Call]]:
+    """Each ends with a wanted call, and together they hold all of those."""
+    start = len(session)
+    for at in reversed(range(len(session))):
+        if at < start and session[at] in wanted:
+            yield session[(start := max(at + 1 - longest, 0)) : at + 1]
+
+
+def _call(calls: Calls, assembly: Assembly, given: Sequence[tuple[int, State]], probes: Probes) -> Rows:
+    """Each call's state is updated. What it lacks is the float model's."""
 
     def execute(partition: int, inputs: list[Array]) -> list[Array]:
         graph = (assembly.parts + assembly.cpu_parts)[partition].compiled.graph
@@ -156,16 +177,19 @@ def _call(calls: Calls, assembly: Assembly, indices: Sequence[int], state: State
         probes[partition] = [*probes.get(partition, ()), *own][-_MOST_PROBES:]
         return outputs
 
-    def sample(index: int) -> list[Array]:
+    def sample(index: int, state: State) -> list[Array]:
         before = (state.get(name, x[index, ...]) for name, x in zip(buffers, calls.states, strict=True))
         return [*(column[index, ...] for column in calls.data.samples), *before]
 
     buffers, count = calls.program.state, len(calls.program.output_names)
     if "hop" in assembly.manifest:
-        return list(runner.windows(assembly.manifest, assembly.constants, map(sample, indices), runner.singly(execute)))
+        return list(
+            runner.windows(assembly.manifest, assembly.constants, starmap(sample, given), runner.singly(execute))
+        )
     manifest, rows = with_state_as_ports(assembly.manifest), []
-    for start in range(0, len(indices), calls.affordable):
-        some = list(map(sample, indices[start : start + calls.affordable]))
+    for start in range(0, len(given), calls.affordable):
+        some = list(starmap(sample, given[start : start + calls.affordable]))
         rows += runner.together(manifest, assembly.constants, some, execute, {})
-    state.update(zip(buffers, rows[-1][count:], strict=True))
+    for (_, state), row in zip(given, rows, strict=True):
+        state.update(zip(buffers, row[count:], strict=True))
     return [row[:count] for row in rows]

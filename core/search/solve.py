@@ -28,6 +28,7 @@ DRAFT, QUICK, TUNED = Fidelity
 _NEGLIGIBLE, _FEW = 0.02, 16  # A share of the cycles that is not worth a trial, unless there are so few moves.
 _STEPS = {0: 3, 1: 6, 2: 9}  # Of a bisection that runs the back end, by effort.
 _TUNING_GAINS = 1.1  # At most, from a longer search of schedules.
+_PATIENCE = 8  # The report's figure is measured once, so state may run this many times longer for it.
 _WORTH_DB = 1.0  # For a larger set of moves, or another start.
 _PORT_NOISE = 0.25  # Of all that the goal allows. A port that adds less works as it is.
 _RIVALS_INT16 = 0.25  # With fewer cycles added, mixed precision is surely cheaper than 16 bits throughout.
@@ -99,7 +100,7 @@ def _measured(module: Module, trial: Trial) -> tuple[dict[str, Accuracy], Mappin
         indices = calls.held if calls.held and is_fitted else calls.distinct
         wanted[name] = check.some(name, indices, min(max(calls.affordable, 4), 32))
     with module.progress.stage("checking against the float model", lowering=False):
-        actual = check.actual(trial.assemblies, wanted, seen)
+        actual = check.actual(trial.assemblies, wanted, seen, _PATIENCE)
         methods = check.methods.items()
         return {
             name: x.accuracy(wanted[name], actual[name], bool(x.held) or not is_fitted) for name, x in methods
