@@ -7,7 +7,10 @@ import sys
 import venv
 from pathlib import Path
 
+import onnx_files
 import pytest
+
+from tflite_files import Net, options
 
 ROOT = Path(__file__).parents[1]
 COMPILE = """
@@ -16,6 +19,10 @@ assert armpipe.__file__.startswith(__import__("sys").prefix), armpipe.__file__
 samples = torch.randn(32, 8)
 build = armpipe.compile(torch.nn.Linear(8, 4), (samples[:1],), target="ethos-u85-256", calibration=samples)
 assert not build.report["cpu_ops"] and not build.report["notices"] and build.report["cycles"]
+torch.export.save(torch.export.export(torch.nn.Linear(8, 4), (samples[:1],)), "model.pt2")
+for file in ("model.pt2", "model.onnx", "model.tflite"):
+    build = armpipe.compile(file, board="alif-e7", calibration=samples, emit="c")
+    assert build.report["verification"]["verified"] and build.report["accuracy"]["sqnr_db"] > 25, file
 """
 
 
@@ -49,6 +56,10 @@ def test_an_installed_copy_compiles_a_model(way, tmp_path):
         python, "-m", "pip", "install", "--no-deps", "--no-build-isolation", "--ignore-installed", package, cwd=tmp_path
     )
     shutil.rmtree(source)
+    onnx_files.written(tmp_path, "g (float[1, 8] x) => (float[1, 4] y) { y = MatMul(x, w) }", w=(8, 4))
+    x = (net := Net()).input(1, 8)
+    net.out("FULLY_CONNECTED", [x, *net.weights(x, (4, 8))], (1, 4), options("FullyConnected"))
+    net.save(tmp_path / "model.tflite")
     run(python, "-c", COMPILE, cwd=tmp_path)
     assert "aten.abs" in run(tmp_path / "env" / "bin" / "armpipe", "list-ops", cwd=tmp_path)
 

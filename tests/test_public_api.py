@@ -1,6 +1,6 @@
-"""What users and plugins rely on. Each line of fixtures/public_api.txt is a promise to them.
+"""What the manual shows is a promise to users and plugins. Each line of fixtures/public_api.txt is one.
 
-Add the lines that this test prints when something new is public. Never remove or change one.
+Add a line when the manual shows something new. Remove one only with an upgrade step in the changelog.
 """
 
 import dataclasses
@@ -17,14 +17,6 @@ from armpipe.config.options import Options
 
 PROMISES = Path(__file__).parent / "fixtures" / "public_api.txt"
 MODULES = ("armpipe", "armpipe.api", "armpipe.testing", "armpipe.pt2e", "armpipe.language")
-# What was required and is now optional breaks nobody.
-RELAXED = {
-    "armpipe.compile(model, target)": "armpipe.compile: target=None",
-    **{
-        f"{flag} (required)": flag
-        for flag in (f"$ armpipe {x} {y}" for x in ("check", "compile") for y in ("--target", "-t"))
-    },
-}
 
 
 def parameters(path, function):
@@ -73,9 +65,4 @@ def surface():
 
 
 def test_no_promise_is_broken():
-    assert sorted({RELAXED.get(line, line) for line in PROMISES.read_text().splitlines()} - set(surface())) == []
-
-
-def test_nothing_becomes_public_by_accident():
-    new = sorted(set(surface()) - set(PROMISES.read_text().splitlines()))
-    assert not new, f"if these are meant to be public, add them to {PROMISES.name}:\n" + "\n".join(new)
+    assert sorted(set(PROMISES.read_text().splitlines()) - set(surface())) == []

@@ -24,11 +24,11 @@ from .preprocessing import with_preprocessing
 Model = Annotated[Path, typer.Argument(help="A .onnx or .tflite file, or a .pt2 from torch.export.save.")]
 TargetName = Annotated[
     str | None,
-    typer.Option("--target", "-t", help="Such as ethos-u85-256; see list-targets.", autocompletion=target_names),
+    typer.Option("--target", "-t", help="An NPU or another target from list-targets.", autocompletion=target_names),
 ]
 BoardName = Annotated[
     str | None,
-    typer.Option("--board", "-b", help="In place of a target: see list-boards. Or a file.", autocompletion=board_names),
+    typer.Option("--board", "-b", help="A board from list-boards, or a file.", autocompletion=board_names),
 ]
 Strict = Annotated[bool, typer.Option("--strict", help="Fail if a layer would stay on the CPU.")]
 Disabled = Annotated[list[str] | None, typer.Option("--disable-plugin", metavar="NAME", help="Leave a plugin out.")]
@@ -37,7 +37,9 @@ Sizes = Annotated[str | None, typer.Option(metavar="N,HxW", help="Make a method 
 InputShapes = Annotated[
     list[str] | None, typer.Option(metavar="NAME=1x512", help="Fix the dynamic axes of an ONNX or TFLite input.")
 ]
-FixedInputs = Annotated[list[str] | None, typer.Option(metavar="NAME=VALUE", help="Make such an input a constant.")]
+FixedInputs = Annotated[
+    list[str] | None, typer.Option(metavar="NAME=VALUE", help="Make an ONNX or TFLite input a constant.")
+]
 StatePairs = Annotated[
     list[str] | None, typer.Option(metavar="OUTPUT=INPUT|auto", help="Keep an output as state for the next call.")
 ]
@@ -68,42 +70,61 @@ def compile_command(
             metavar="PATH",
         ),
     ] = None,
-    random_calibration: Annotated[bool, _accuracy("Calibrate on noise.", "--random-calibration")] = False,
+    random_calibration: Annotated[
+        bool, _accuracy("Calibrate on noise, to see cycles and memory.", "--random-calibration")
+    ] = False,
     recipe: Annotated[Path | None, _accuracy("A TOML file of options and of settings by layer.")] = None,
     quantize: Annotated[bool, _accuracy("Quantise for a target that has floats too.", "--quantize")] = False,
     activations: Annotated[
-        str | None, _accuracy("Default: int8, and int16 where needed.", metavar="int8|int16")
+        str | None,
+        _accuracy("The type of all activations. By default armpipe chooses for each layer.", metavar="int8|int16"),
     ] = None,
-    weights: Annotated[str | None, _accuracy("Default: int8.", metavar="int8|int4|int16")] = None,
-    per_channel: Annotated[bool | None, _accuracy("Scales of weights.", "--per-channel/--per-tensor")] = None,
+    weights: Annotated[
+        str | None, _accuracy("The type of all weights. Default: int8.", metavar="int8|int4|int16")
+    ] = None,
+    per_channel: Annotated[
+        bool | None, _accuracy("Scale weights by channel, as by default, or by tensor.", "--per-channel/--per-tensor")
+    ] = None,
     min_sqnr: Annotated[float | None, _accuracy("The accuracy to reach. 0 accepts any.", metavar="DB")] = None,
     labels: Annotated[Path | None, _accuracy("A class for each calibration sample, as .npy or text.")] = None,
-    max_top1_drop: Annotated[float | None, _accuracy("Or to stay this near the float top-1.", metavar="POINTS")] = None,
+    max_top1_drop: Annotated[
+        float | None, _accuracy("Stay this near the float model's top-1.", metavar="POINTS")
+    ] = None,
     output_kind: Annotated[
         list[str] | None,
         _accuracy("What an output is for: values, relative, logits or probabilities.", metavar="[NAME=]KIND[:AXIS]"),
     ] = None,
-    compress: Annotated[bool, _speed("The cheapest build that keeps the accuracy goal.", "--compress")] = False,
+    compress: Annotated[bool, _speed("Find the cheapest build that keeps the accuracy goal.", "--compress")] = False,
     weight_loss_db: Annotated[float | None, _speed("SQNR to spend on smaller weights. Default: 0.25.")] = None,
-    optimise: Annotated[str | None, _speed("Fewest cycles, or least RAM.", metavar="speed|size")] = None,
+    optimise: Annotated[
+        str | None, _speed("Aim for the fewest cycles, or the least RAM.", metavar="speed|size")
+    ] = None,
     effort: Annotated[int | None, _speed("How long to search with Vela. Default: 1.", metavar="0|1|2")] = None,
     cpu: Annotated[str | None, _board("The host core. Work moves to it where that is faster.", metavar="CORE")] = None,
-    ram: Annotated[str | None, _board("A budget, such as 256KiB.", metavar="SIZE")] = None,
-    flash: Annotated[str | None, _board("A budget, such as 2MiB.", metavar="SIZE")] = None,
+    ram: Annotated[str | None, _board("The most RAM to use, such as 256KiB.", metavar="SIZE")] = None,
+    flash: Annotated[str | None, _board("The most flash to use, such as 2MiB.", metavar="SIZE")] = None,
     sram_weights: Annotated[str | None, _board("The most weights to keep in SRAM, or 0.", metavar="SIZE")] = None,
-    latency: Annotated[str | None, _board("A budget for one call, such as 30ms.", metavar="TIME")] = None,
+    latency: Annotated[str | None, _board("The longest that a call may take, such as 30ms.", metavar="TIME")] = None,
     vela_config: Annotated[Path | None, _board("A vendor's Vela .ini file.")] = None,
-    system_config: Annotated[str | None, _board("A system's name in that file.")] = None,
-    memory_mode: Annotated[str | None, _board("A memory mode's name in that file.")] = None,
+    system_config: Annotated[str | None, _board("The name of a system in Vela's .ini file.")] = None,
+    memory_mode: Annotated[str | None, _board("The name of a memory mode in Vela's .ini file.")] = None,
     hop: Annotated[
         str | None, _speed("Take N new steps of a window in each call, and keep the rest as state.", metavar="AXIS:N")
     ] = None,
     io_layout: Annotated[str | None, _edges("The order of axes of 4-D ports.", metavar="model|nhwc")] = None,
-    io_scales: Annotated[str | None, _edges("One scale a port, or one a channel.", metavar="tensor|channel")] = None,
-    split_outputs: Annotated[bool, _edges("A port for each unlike part of an output.", "--split-outputs")] = False,
-    image_mean: Annotated[str | None, _edges("Take uint8 pixels, less this mean.", metavar="R,G,B")] = None,
-    image_std: Annotated[str | None, _edges("Take uint8 pixels, over this deviation.", metavar="R,G,B")] = None,
-    emit: Annotated[list[str] | None, _edges("Output formats.", metavar="c,tflite,pte")] = None,
+    io_scales: Annotated[
+        str | None, _edges("Give each port one scale, or one for each channel.", metavar="tensor|channel")
+    ] = None,
+    split_outputs: Annotated[
+        bool, _edges("Give each unlike part of an output its own port.", "--split-outputs")
+    ] = False,
+    image_mean: Annotated[
+        str | None, _edges("Take uint8 pixels, and have the NPU subtract this mean.", metavar="R,G,B")
+    ] = None,
+    image_std: Annotated[
+        str | None, _edges("Take uint8 pixels, and have the NPU divide by this.", metavar="R,G,B")
+    ] = None,
+    emit: Annotated[list[str] | None, _edges("The firmware formats to write.", metavar="c,tflite,pte")] = None,
     name: Annotated[str | None, _edges("What firmware calls the model. Default: the file's name.")] = None,
     method: Methods = None,
     sizes: Sizes = None,

@@ -27,7 +27,7 @@ def eval_command(
     build: Annotated[Path, typer.Argument(help="A build folder, whose report gets the results.")],
     inputs: Annotated[Path, typer.Option(help="Samples, in any form that --calibration takes.")],
     labels: Annotated[Path | None, typer.Option(help="A class for each sample, as .npy or text.")] = None,
-    model: Annotated[Path | None, typer.Option(help="The float model's .pt2 file, to compare with.")] = None,
+    model: Annotated[Path | None, typer.Option(help="The model's own file, to compare with.")] = None,
     metric: Annotated[str | None, typer.Option(help="Your own figure.", metavar="MODULE:FUNCTION")] = None,
     method: Method = None,
     stream: Stream = False,

@@ -14,12 +14,12 @@ def _option(text: str, *names: str, metavar: str | None = None) -> Any:
 _FLAGS = {
     "resize": Annotated[str | None, _option("Resize images: the shorter side, or height x width.", metavar="N|HxW")],
     "interpolation": Annotated[
-        str | None, _option("For --resize. Default: bilinear.", metavar="bilinear|bicubic|nearest")
+        str | None, _option("How --resize samples. Default: bilinear.", metavar="bilinear|bicubic|nearest")
     ],
     "crop": Annotated[bool | None, _option("Cut or pad to the input: an image's centre, a sound's start.", "--crop")],
     "channels": Annotated[str | None, _option("Convert to these channels.", metavar="rgb|bgr|rgba|grey|mono")],
     "mean": Annotated[str | None, _option("The model takes (pixel / 255 - mean) / std.", metavar="R,G,B")],
-    "std": Annotated[str | None, _option("See --mean.", metavar="R,G,B")],
+    "std": Annotated[str | None, _option("The divisor that goes with --mean.", metavar="R,G,B")],
     "sample_rate": Annotated[int | None, _option("The rate of sound that the model takes.", metavar="HZ")],
     "resample": Annotated[bool | None, _option("Convert sound of another rate.", "--resample")],
     "columns": Annotated[

@@ -1,4 +1,4 @@
-"""A board as data. docs/boards.md describes each key of its file."""
+"""A board as data. docs/targets.md describes each key of its file."""
 
 import os
 import re

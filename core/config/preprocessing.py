@@ -22,7 +22,7 @@ _HIGHEST_RATE = 1_000_000
 
 @dataclass(frozen=True, kw_only=True)
 class Preprocessing:
-    """None is "not stated". docs/data.md describes each field."""
+    """None is "not stated". docs/cli.md describes each field."""
 
     resize: tuple[int, ...] | None = None  # The shorter side, or height and width.
     interpolation: str | None = None

@@ -162,7 +162,7 @@ def imported_methods(path: Path, importer: Importer, reading: Reading) -> dict[s
     if unknown := sorted(needed - table.keys()):
         raise ArmpipeError(
             f"{path} has operators that no plugin imports: {', '.join(unknown)}. Export the model without them, or "
-            "add each with an api.Translation, as docs/importers.md shows"
+            "add each with an api.Translation, as docs/api.md shows"
         )
     options = reading.options
     if options.io_layout == "nhwc" and importer.channels_last:

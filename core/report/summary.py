@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from ..artifact.manifest import system_of
+from ..runtime.accuracy.sqnr import EXACT_DB
 
 
 def size(count: int) -> str:
@@ -95,12 +96,9 @@ def evaluation(result: Mapping[str, Any]) -> str:
 def compression(search: Mapping[str, Any]) -> str:
     first, chosen = search["trials"][0], next(each for each in search["trials"] if each["chosen"])
     cycles, flash = (chosen[key] / max(first[key], 1) for key in ("cycles", "flash_bytes"))
-    scores = (
-        "from {before} to {after} {unit}, estimated on {samples} unfitted samples, for a goal of {goal}".format_map(
-            search
-        )
-    )
-    return f"to {cycles:.0%} of the cycles and {flash:.0%} of the flash: {scores}"
+    scores = "accuracy is estimated to go from {before} to {after} {unit}, for a goal of {goal}".format_map(search)
+    basis = f"the estimate rests on {search['samples']} unseen samples"
+    return f"to {cycles:.0%} of the cycles and {flash:.0%} of the flash; {scores}; {basis}"
 
 
 def _method(name: str, report: Mapping[str, Any]) -> str:
@@ -136,7 +134,9 @@ def summary(report: Mapping[str, Any]) -> str:
         lines.append(
             f"              --ram {-(-more['ram_bytes'] // 1024)}KiB would keep more weights there, for about {time}"
         )
-    if accuracy := report["accuracy"]:
+    if (accuracy := report["accuracy"]) and accuracy["sqnr_db"] == EXACT_DB:
+        lines.append(f"  error       none: it gives the model's own results on {checked_on(accuracy)}")
+    elif accuracy:
         doubt = f" ± {accuracy['uncertainty_db']}" if accuracy.get("uncertainty_db", 0) >= 0.5 else ""
         figure = f"{accuracy['sqnr_db']}{doubt} dB SQNR against the float model"
         lines.append(f"  error       {figure}, on {checked_on(accuracy)}")

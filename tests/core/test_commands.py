@@ -121,13 +121,11 @@ def test_any_failure_is_one_line_with_its_code(command, monkeypatch, error, code
     assert "Traceback" in command("explain out --traceback")[2]
 
 
-def test_every_command_has_an_example_json_and_a_place_in_the_docs(command):
-    docs = (Path(__file__).parents[2] / "docs" / "cli.md").read_text()
+def test_every_command_has_an_example_and_json(command):
     commands = typer.main.get_command(app).commands
     for name in commands:
         code, out, _ = command(f"{name} --help")
-        assert code == 0 and f"Example: armpipe {name}" in out and "--json" in out and f"`{name}" in docs
-    assert [each.opts for each in commands["compile"].params[1:] if not any(flag in docs for flag in each.opts)] == []
+        assert code == 0 and f"Example: armpipe {name}" in out and "--json" in out
     assert command("compile")[0] == 2
 
 

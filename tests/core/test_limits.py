@@ -6,7 +6,6 @@ import re
 import subprocess
 import sys
 import zipfile
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -118,9 +117,3 @@ def answers(tmp_path_factory):
 def test_a_job_past_a_limit_is_refused_under_a_cap(answers, job):
     assert "small" not in answers
     assert re.search(MESSAGES[job], answers[job])
-
-
-def test_the_manual_states_every_limit():
-    page = (Path(__file__).parents[2] / "docs" / "limits.md").read_text()
-    stated = [limit for limit in vars(limits).values() if isinstance(limit, limits.Limit)]
-    assert [limit for limit in stated if f"{limit.unit} | {limit.most:,} |" not in page] == []

@@ -1,1 +1,1 @@
-"""Differential testing of the compiler on random graphs. docs/testing.md gives the method."""
+"""Differential testing of the compiler on random graphs. CONTRIBUTING.md gives the method."""

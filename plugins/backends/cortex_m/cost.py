@@ -1,4 +1,4 @@
-"""Counts of instructions, and the cycles that a Cortex-M55 takes for them. docs/cortex-m.md has the method."""
+"""Counts of instructions, and the cycles that a Cortex-M55 takes for them. docs/speed.md has the method."""
 
 from dataclasses import dataclass
 

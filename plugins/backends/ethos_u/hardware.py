@@ -43,7 +43,7 @@ class Npu:
     product: int  # As the CONFIG register numbers it.
     version: tuple[int, int, int]  # Of its architecture: NNX_ARCH_VERSION in the driver's interface headers.
     sram_bytes: int  # All that Arm's reference board has: the Corstone-300, or for the U85 the Corstone-320.
-    margin: float = 0.35  # How far Vela's cycles have been from measured ones. docs/boards.md has the runs.
+    margin: float = 0.35  # How far Vela's cycles have been from measured ones. docs/speed.md has the runs.
     writes_second_port: bool = True  # The U55's AXI1 only reads.
 
 
