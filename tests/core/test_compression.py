@@ -130,7 +130,7 @@ def test_compress_keeps_a_classifiers_decisions(goal):
     (want,), (got,) = expected(model, x[500:]), build.run(x[500:])
     assert np.mean(want.argmax(-1) == got.argmax(-1)) > 0.945
     assert build.report["flash_bytes"] < 0.7 * build.report["search"]["trials"][0]["flash_bytes"]
-    assert goal != "none" or "% of decisions, estimated on 88 unfitted samples, for a goal of 97.3" in summary(
+    assert goal != "none" or "% of decisions, for a goal of 97.3; the estimate rests on 88 unseen" in summary(
         build.report
     )
 
