@@ -1,4 +1,4 @@
-"""A package's operator, which no runtime knows, as docs/importers.md adds one."""
+"""A package's operator, which no runtime knows."""
 
 import struct
 
