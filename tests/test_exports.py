@@ -59,7 +59,7 @@ def test_in_place_writes_to_views_and_inputs(target):
         y[y > 100] = 0
         return row, y, x.relu_()
 
-    notices = check(model, normal(4, 6), target=target).report["notices"]
+    notices = check(model, normal(4, 6, samples=256), target=target).report["notices"]
     assert any("changes its input" in notice for notice in notices)
 
 
@@ -90,7 +90,7 @@ def loop(x):
 @pytest.mark.parametrize(
     ("model", "complaint"),
     [
-        (loop, "while_loop, which cannot be lowered"),
+        (loop, "while_loop that ends when its data say so"),
         (lambda x: x[x > 0], "depends on the data"),
         (lambda x: x[:0], "has no elements"),
         (torch.fft.fft, "returns a complex tensor.*view_as_real"),

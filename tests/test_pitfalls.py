@@ -93,7 +93,7 @@ def test_resizes_read_where_pytorch_reads(target):
         sizes = [(size, corners) for size in (2, 64) for corners in (False, True)]
         return nearest, [F.interpolate(x, size, mode="bilinear", align_corners=corners) for size, corners in sizes]
 
-    check(model, normal(1, 2, 32, 32), target=target)
+    check(model, normal(1, 2, 32, 32), target=target, unseen=(normal(1, 2, 32, 32, samples=16),))
 
 
 @pytest.mark.parametrize("target", TARGETS)

@@ -131,17 +131,22 @@ class Encodings:
                 return QParams(dtype, theirs.scale / factor, theirs.zero_point)
             if self.is_private(node) and only_selects(user):
                 return self.qparams(user, dtype)
-            if user.op == "tosa.CONCAT" and self.is_as_good(self.qparams(user, dtype), self._own(node)):
+            if user.op == "tosa.CONCAT" and self.is_as_good(self.qparams(user, dtype), node, self._own(node)):
+                return self.qparams(user, dtype)
+            # Interpolation rounds off the very peaks that a slightly narrower range would clip.
+            is_resized = user.op == "tosa.RESIZE" and self.is_private(node) and node not in self.graph.inputs
+            if is_resized and self.is_as_good(self.qparams(user, dtype), node, self._own(node), 0.9):
                 return self.qparams(user, dtype)
         return None
 
     def _own(self, node: Node) -> QParams:
         return choose_qparams(self.statistics[node], self.clip_ranges.get(node, UNBOUNDED), self.precisions.holds[node])
 
-    @staticmethod
-    def is_as_good(qparams: QParams, wanted: QParams) -> bool:
-        low, high = wanted.span
-        reaches = qparams.covers(QParams.spanning(0.97 * low, 0.97 * high, wanted.dtype))
+    def is_as_good(self, qparams: QParams, node: Node, wanted: QParams, share: float = 0.97) -> bool:
+        """Room past the values seen is a rough estimate, so half of it will do if that saves a requantisation."""
+        (low, high), seen = wanted.span, self.statistics[node]
+        low, high = max(share * low, (low + min(seen.low, 0)) / 2), min(share * high, (high + max(seen.high, 0)) / 2)
+        reaches = qparams.covers(QParams.spanning(low, high, wanted.dtype))
         return qparams.dtype is wanted.dtype and reaches and qparams.scale <= _ALIKE * wanted.scale
 
     def rounding_noise(self, node: Node, qparams: QParams) -> float:

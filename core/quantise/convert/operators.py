@@ -269,7 +269,7 @@ class _Quantiser(Operands):
             return self.encodings.forced[node]
         if node.op == "tosa.GATHER" and not offered:
             return self.encodings.qparams(node.inputs[0], dtype)  # Any row may be asked for, not just those seen.
-        if sum(operand.dtype.is_float for operand in node.inputs) == len(offered) == 1:
+        if sum(operand.dtype.is_float for operand in node.inputs) == len(offered) and len(set(offered)) == 1:
             low, high = offered[0].span
             floor, ceiling = node.attrs.get("low", low), node.attrs.get("high", high)
             if low <= node.attrs.get("value", 0) <= high and floor < high and ceiling > low:
@@ -278,7 +278,7 @@ class _Quantiser(Operands):
         return (
             wanted
             if wanted in offered
-            else next((each for each in offered if self.encodings.is_as_good(each, wanted)), wanted)
+            else next((each for each in offered if self.encodings.is_as_good(each, node, wanted)), wanted)
         )
 
     def _clamped(self, codes: Node, qparams: QParams, low: float, high: float) -> Node:
