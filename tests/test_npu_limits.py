@@ -9,6 +9,7 @@ from torch import nn
 from armpipe.errors import Rejected
 from armpipe.passes.legalise.finishing import finish
 from armpipe.tosa import reference
+from armpipe_plugins.backends.ethos_u.tune import search
 from armpipe_plugins.backends.ethos_u.vela.process import VelaError
 from graphs import (
     BOOL,
@@ -19,7 +20,9 @@ from graphs import (
     context,
     convolved,
     graph_of,
+    job,
     samples,
+    stream_is_right,
     tensor,
     through_vela,
     written,
@@ -203,8 +206,21 @@ SLOW_IN_VELA = {
 }
 
 
-@pytest.mark.parametrize("case", SLOW_IN_VELA)
-@pytest.mark.parametrize("target", NPUS)
+PRICED = [(case, U85) for case in ("dilated", "dilated depthwise")]
+
+
+@pytest.mark.parametrize(("case", "target"), PRICED)
+def test_a_dilation_is_regrouped_only_where_that_is_cheaper(case, target):
+    graph = finish(graph_of(SLOW_IN_VELA[case]()), context(target))
+    first, tuned = (search.tune(job(graph, target, effort=x, memory_mode="Dedicated_Sram_384KB")) for x in (0, 1))
+    assert len(tuned.graph.nodes()) > len(first.graph.nodes()) and tuned.estimate.cycles < first.estimate.cycles
+    assert search.tune(job(graph, target)).estimate.cycles <= through_vela(graph, target).cycles
+    inputs = samples(graph)
+    np.testing.assert_array_equal(*(reference.run(each.files["tosa"], inputs)[0] for each in (first, tuned)))
+    assert stream_is_right(graph, target)
+
+
+@pytest.mark.parametrize(("case", "target"), [(x, y) for x in SLOW_IN_VELA for y in NPUS if (x, y) not in PRICED])
 def test_what_vela_would_shatter_is_rewritten_exactly_and_is_cheaper(case, target):
     graph = graph_of(SLOW_IN_VELA[case]())
     assert exactly_the_same(graph, target).cycles < through_vela(graph, target).cycles

@@ -20,6 +20,8 @@ from .shared import around, on_axis, with_steps_of
 
 FEW_CELLS = 4  # For so few outputs, one operation each is as cheap as any.
 DENSE_GAIN = 8  # A dense convolution does about this many more products a cycle than a depthwise one.
+FEW_PHASES = 64
+CONVOLUTIONS = ("tosa.CONV2D", "tosa.DEPTHWISE_CONV2D")
 
 
 def native_stride(stride: int) -> int:
@@ -89,12 +91,12 @@ def volume_as_planes(b: api.Builder, conv: api.Node) -> api.Node | None:
 def native_window(b: api.Builder, rescale: api.Node) -> api.Node | None:
     """rescale(conv(x)) -> the same codes from a convolution whose dilation and padding the NPUs have"""
     (conv,) = rescale.inputs
-    if conv.op not in ("tosa.CONV2D", "tosa.DEPTHWISE_CONV2D"):
+    if conv.op not in CONVOLUTIONS:
         return None
     (x, *parameters), stride, dilation = conv.inputs, conv.attrs["stride"], conv.attrs["dilation"]
     padding = [(0, 0), *api.pairs(conv.attrs["pad"]), (0, 0)]
-    if max(dilation) > LONGEST_DILATION and stride == (1, 1):
-        return undilated(b, rescale, b.pad(x, padding, conv.attrs.get("input_zp", 0)))
+    if max(dilation) > LONGEST_DILATION and stride == (1, 1) and not _may_stay_dilated(b, conv):
+        return regrouped_cells(b, rescale)
     # Vela takes a dilated axis apart, and where that has one window, a transpose of the result goes wrong.
     if any(gap > LONGEST_DILATION and size == 1 for gap, size in zip(dilation, conv.shape[1:3], strict=True)):
         return thinned_out(b, rescale, (1, 1))
@@ -102,6 +104,22 @@ def native_window(b: api.Builder, rescale: api.Node) -> api.Node | None:
         padded = b.pad(x, padding, conv.attrs.get("input_zp", 0))
         return b.like(rescale, b.like(conv, padded, *parameters, pad=(0,) * 4))
     return None
+
+
+def _may_stay_dilated(b: api.Builder, conv: api.Node) -> bool:
+    """Vela makes an operation of each phase. In a U85's SRAM a few of those can cost less than two transposes."""
+    gaps = conv.attrs["dilation"]
+    is_plain = min(conv.shape[1:3]) > max(gaps) and max(conv.attrs["pad"]) <= LONGEST_PADDING and conv.shape[0] == 1
+    return b.target.matches((api.U85,)) and is_plain and gaps[1] > LONGEST_DILATION and math.prod(gaps) <= FEW_PHASES
+
+
+def regrouped_cells(b: api.Builder, rescale: api.Node) -> api.Node | None:
+    """rescale(conv(x, long dilation)) -> the same codes from a plain convolution"""
+    (conv,) = rescale.inputs
+    if conv.op not in CONVOLUTIONS or max(conv.attrs["dilation"]) <= LONGEST_DILATION or max(conv.attrs["stride"]) > 1:
+        return None
+    padding = [(0, 0), *api.pairs(conv.attrs["pad"]), (0, 0)]
+    return undilated(b, rescale, b.pad(conv.inputs[0], padding, conv.attrs.get("input_zp", 0)))
 
 
 def depthwise_thinned_out(b: api.Builder, rescale: api.Node) -> api.Node | None:
@@ -156,4 +174,5 @@ REWRITES = [
     api.Rewrite("tosa.CONV3D", volume_as_planes, targets=EVERY_NPU),
     api.Rewrite("tosa.RESCALE", depthwise_thinned_out, targets=SMALL_NPUS, final=True),
     api.Rewrite("tosa.RESCALE", native_window, targets=EVERY_NPU, final=True),
+    api.Rewrite("tosa.RESCALE", regrouped_cells, targets=(api.U85,), final=True, optional=True),
 ]
