@@ -79,6 +79,7 @@ def integer_bounds(graph, quantisers, inputs, trials):
                 x = values[node] + steps[node] * noise(values[node].shape, trial)
                 x = (x / steps[node]).round() * steps[node] if trial % 2 and node in grids else x
                 for grid in grids.get(node, ()):
+                    x = x.nan_to_num(np.nan, grid.span[1], grid.span[0])  # A pole saturates.
                     # Clipping is chosen where it costs less than rounding. It excuses no more than that.
                     most = grid.scale * (1 + math.sqrt(x.numel()) / 4)
                     x = x + (x.clamp(*grid.span) - x).nan_to_num(0).clamp(-most, most) * (trial % 4 < 2)

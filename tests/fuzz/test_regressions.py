@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import helpers
-from fuzz.checks import check
+from fuzz.checks import Fault, check
 from fuzz.methods import check_methods
 from helpers import FP, NPUS, U55, U85
 
@@ -110,3 +110,16 @@ outputs = [aten.conv2d(v0, fixed(1, [8, 6, 5, 5], 0.5, 0), None, [2, 2], [10, 2]
 def test_a_logarithm_of_powers_far_below_their_peak_is_tabled_by_octaves():
     x = helpers.normal(4, 64) * torch.logspace(-2.5, 0, 64)
     helpers.check(lambda x: (x.square().sum(0) + 1e-7).log(), x, target=U85, activations="int16", db=45)
+
+
+def test_a_table_by_octaves_spends_its_knots_on_the_octaves_that_16_bits_have():
+    script = """v0 = given(8224, [2, 1, 3, 2], 3.0, 0)
+outputs = [aten.log(aten.add.Tensor(aten.abs(v0), 0.01))]"""
+    check(script, U55, effort=0, activations="int16")
+
+
+@pytest.mark.xfail(raises=Fault, strict=True, reason="a table has 513 knots, and sin is not reduced to one turn first")
+def test_a_sine_over_hundreds_of_radians_in_16_bits():
+    script = """v0 = aten.abs(given(6441, [4, 4], 1000, -333))
+outputs = [aten.slice(aten.sin(aten.cat([v0, given(6788, [4, 3], 1.0, -2)], -1)), 0, 2, 3, 1)]"""
+    check(script, U85, effort=0, activations="int16")

@@ -94,14 +94,15 @@ def normalised_table(b: Builder, x: Wide, function: Function, seen: HistogramObs
     Counting leading zeros gives the exponent, and a shift by it the mantissa. Each octave then has as many knots.
     """
     is_signed = seen.low < 0
-    octave = 1024 if is_signed else 2048  # Codes. With a sign, each half of the table must hold all octaves.
+    count = 15 if max(-x.low, x.high) <= 2**15 else 31  # Of octaves.
+    octave = (32768 if is_signed else 65536) // (count + 1)  # Codes. With a sign, each half must hold them all.
     x = clamped(b, x, 1 - 2**31 if is_signed else 0, math.inf)
     size = b.op("ABS", x.node) if is_signed else x.node
     shift = b.sub(b.op("CLZ", size), 1)
     top = b.elementwise("LOGICAL_LEFT_SHIFT", size, shift)  # From 2^30 to 2^31, or 0.
     mantissa = b.elementwise("ARITHMETIC_RIGHT_SHIFT", top, 31 - octave.bit_length(), round=True)
-    of_one = 32768 - 31 * octave  # The index for the code 1. That for 0 lies two octaves lower.
-    index = b.add(mantissa, b.mul(b.sub(shift, (32768 - 2 * octave) // octave), -octave))
+    of_one = 32768 - count * octave  # The index for the code 1. That for 0 lies two octaves lower.
+    index = b.add(mantissa, b.mul(b.sub(shift, 31 - count + (32768 - 2 * octave) // octave), -octave))
     if is_signed:
         index = b.mul(index, b.clamp(x.node, -1, 1))
     exponents, steps = np.divmod((np.abs(_KNOTS) if is_signed else _KNOTS) - of_one, octave)
