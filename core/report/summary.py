@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from ..artifact.manifest import system_of
-from ..runtime.accuracy.sqnr import EXACT_DB
+from ..runtime.accuracy.sqnr import AIM_DB, EXACT_DB
 
 
 def size(count: int) -> str:
@@ -143,6 +143,12 @@ def summary(report: Mapping[str, Any]) -> str:
         lines += _worst(accuracy["worst_part"], [accuracy["worst_sample"]] if accuracy["worst_sample"] else [])
         if "decisions" in accuracy:
             lines.append(f"  decisions   about {accuracy['decisions']:.1%} should be the float model's (an estimate)")
+        if (
+            report["quantised"]
+            and accuracy["sqnr_db"] < AIM_DB
+            and (report["search"] or {"rescue": True}).get("rescue")
+        ):
+            lines.append(f"              --min-sqnr {AIM_DB:g} asks for more accuracy, whatever it costs")
     else:
         lines.append("  error       not measured; give --calibration to have the result checked")
     if stream := verification(report):

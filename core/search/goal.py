@@ -13,12 +13,12 @@ from ..pipeline import Trial
 from ..quantise.compress.settings import FEWEST_SAMPLES, judged
 from ..runtime.accuracy.errors import PartErrors, is_right
 from ..runtime.accuracy.parts import Purpose
-from ..runtime.accuracy.sqnr import EXACT_DB
+from ..runtime.accuracy.sqnr import AIM_DB, EXACT_DB
 from ..runtime.evaluation import measured, stacked
 from ..runtime.module import Module
 from ..runtime.selfcheck import Calls, Rows
 
-AIM_DB, USABLE_DB, RUINED_DB = 25.0, 15.0, 10.0
+USABLE_DB, RUINED_DB = 15.0, 10.0
 _AIM_KEPT, RUINED_KEPT = 0.98, 0.8  # The shares of decisions that count as much.
 _EXCUSED_DB = 10.0  # How far below its level a classifier's SQNR may lie, if it keeps its decisions.
 _COMPRESSED_KEPT, _STATED_KEPT = 0.97, 0.95  # What compression must keep: by default, and beside --min-sqnr.
@@ -27,6 +27,7 @@ _SPARE_DB, _SPARE_KEPT = 1.0, 0.01  # What compression may cost a model that is 
 _NEARLY_DB, _SPARED_DB = 0.3, 1.5  # Short of the best that 16 bits give. The last little would cost the most.
 # Past a usable accuracy, the default spends what is free, or else these shares of the plain build.
 _FREE_CYCLES, _CYCLES_A_DECIBEL, _MOST_CYCLES, _FREE_RAM, _MOST_RAM = 1_000_000, 0.03, 0.35, 256 << 10, 0.35
+_BOARD_SHARE = 0.5  # Of a named board's SRAM, which accuracy may always use.
 _FEWEST_JUDGED, _MOST_JUDGED, _METRIC_SAMPLES, _LABELLED_SAMPLES = 6, 96, 256, 1024
 
 
@@ -108,7 +109,8 @@ class Goal:
     def is_bloated(self, trial: Trial, plain: Trial) -> bool:
         """As built, where `is_dear` goes by estimate."""
         ram, before = (each.costs.get("ram_bytes", 0) for each in (trial, plain))
-        is_large = ram - before > max(_MOST_RAM * before, _FREE_RAM)
+        spare = _BOARD_SHARE * board.sram.size if (board := self._options.board_spec) else 0
+        is_large = ram - before > max(_MOST_RAM * before, _FREE_RAM) and ram > spare
         return not self.is_stated and (is_large or self.is_dear(trial.cycles - plain.cycles, plain, 0, math.inf))
 
     # Budgets

@@ -7,6 +7,7 @@ import numpy as np
 from ...ir.dtypes import Array
 
 EXACT_DB = 150.0
+AIM_DB = 25.0  # What a build aims at by default.
 
 
 def powers(expected: Array, actual: Array) -> tuple[float, float]:
