@@ -36,13 +36,17 @@ from .float_model import FloatFile, FloatProgram, started
 from .holding import hold_out
 from .methods import in_method, in_turns
 from .programs import ImportedMethod, import_methods
-from .recordings import states, with_long_runs, with_quiet_copies
+from .recordings import next_state, states, with_long_runs, with_quiet_copies
 from .selfcheck import Calls, Rows, SelfCheck
 from .use import RecordedCalls, record, sources_of
 
 T = TypeVar("T")
 
 _KEPT_RESULTS = 3  # Of each stage. A search goes back and forth between only a few.
+_STAYS_AS_IT_IS = (
+    "the model is already quantised and keeps its results, so --activations, --weights and accuracy goals have no "
+    "effect; compile the float model to use them"
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -105,7 +109,11 @@ def import_module(
     wanted = among(list(dict.fromkeys(families.values())), request.recipe.options.method or ())
     methods = import_methods(sized, request.recipe.options)
     programs = {name: method.program for name, method in methods.items() if families[name] in wanted}
-    if hop := request.recipe.options.hop_along():
+    options = request.recipe.options
+    if options.has_goal or (options.activations, options.weights) != ("int8", "int8"):
+        for program in (program for program in programs.values() if program.is_integer):
+            program.notices.append(_STAYS_AS_IT_IS)
+    if hop := options.hop_along():
         require_window(list(programs.values()), *hop)
     for program in programs.values() if len(programs) > 1 else ():
         for node in program.graph.inputs[len(program.input_names) :]:
@@ -152,12 +160,15 @@ def _check_of_one(name: str, method: ImportedMethod, data: Data | None, request:
     program, options = method.program, request.recipe.options
     is_extended = request.target.quantised and not data.is_random and not program.is_integer
     data = with_quiet_copies(data, bool(program.state)) if is_extended else data
-    runs = [states(program, data, recording[:-1]) for recording in data.recordings] if program.state else []
+    runs = []
+    if program.state:
+        step = next_state(program, method.exported, options)
+        runs = [states(step, data, recording[:-1], program.state.values()) for recording in data.recordings]
     before = list(map(np.concatenate, zip(*runs, strict=True)))
     calls = Calls(program, data, before, partial(_replayed, started(method.exported, options)))
     if is_extended and program.state:
         calls = with_long_runs(
-            calls, request.recipe.leaves_precision_open and (options.min_sqnr is None or options.has_goal)
+            calls, step, request.recipe.leaves_precision_open and (options.min_sqnr is None or options.has_goal)
         )
     sessions = [[(name, index) for index in recording] for recording in calls.data.recordings]
     return SelfCheck({name: calls}, sessions, {name: program.state})

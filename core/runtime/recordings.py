@@ -1,21 +1,27 @@
 """Samples for what the given ones leave out: sound that is quieter, and state that has run for longer."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
 import torch
 
+from ..config.options import Options
 from ..data.arrays import Samples, Sequences
 from ..data.holdout import Data, spread, taken
 from ..data.signals import grid_of, is_waveform
 from ..errors import ArmpipeError
+from ..frontend.files import Imported
+from ..frontend.loading import Loaded
 from ..frontend.program import Program
 from ..ir.dtypes import Array
 from ..passes.interpret import interpret
 from ..tosa.evaluate import to_numpy, to_torch
+from .float_model import FloatFile
 from .selfcheck import Calls
+
+NextState = Callable[[Sequence[Array], Sequence[Array]], list[Array]]  # From one call's inputs and the state before it.
 
 _QUIETER, _QUIET_SHARE = 0.1, 3  # 20 dB, for one sample or recording in so many.
 _LONG, _BLOCK, _PROBE = 512, 8, 24  # Calls: of a long run, of each piece that it is drawn from, and of a probe.
@@ -50,17 +56,35 @@ def _extended(data: Data, recordings: Sequence[Sequence[int]], how: str) -> Data
     return replace(data, samples=columns, name=name, labels=data.labels and [data.labels[at] for at in indices])
 
 
-@torch.no_grad()
-def states(program: Program, data: Data, steps: Sequence[int], first: Sequence[Array] | None = None) -> Samples:
+def next_state(program: Program, loaded: Loaded, options: Options) -> NextState:
+    """By the file's own runtime where the state passes through its ports, since that is far quicker than the graph."""
+    if isinstance(loaded, Imported) and program.state.keys() <= set(loaded.pairs.values()):
+        model = FloatFile(loaded, options)
+
+        def by_runtime(sample: Sequence[Array], state: Sequence[Array]) -> list[Array]:
+            model(sample, dict(zip(program.state, state, strict=True)))
+            after = zip(model.values_of(program.state).values(), state, strict=True)
+            return [x.astype(before.dtype) for x, before in after]
+
+        return by_runtime
+
+    @torch.no_grad()
+    def by_graph(sample: Sequence[Array], state: Sequence[Array]) -> list[Array]:
+        results = interpret(program.graph, [to_torch(x)[None] for x in (*sample, *state)])
+        return [to_numpy(x[0]) for x in results[-len(state) :]]
+
+    return by_graph
+
+
+def states(step: NextState, data: Data, steps: Sequence[int], first: Iterable[Array]) -> Samples:
     """The state before each of these calls in turn, and after the last."""
-    rows = [[to_torch(x)[None] for x in first or program.state.values()]]
+    rows = [[np.asarray(x) for x in first]]
     for index in steps:
-        inputs = (to_torch(column[index : index + 1]) for column in data.samples)
-        rows.append(interpret(program.graph, [*inputs, *rows[-1]])[-len(program.state) :])
-    return [to_numpy(torch.cat(column)) for column in zip(*rows, strict=True)]
+        rows.append(step([column[index, ...] for column in data.samples], rows[-1]))
+    return list(map(np.stack, zip(*rows, strict=True)))
 
 
-def with_long_runs(calls: Calls, is_judged_far: bool) -> Calls:
+def with_long_runs(calls: Calls, step: NextState, is_judged_far: bool) -> Calls:
     """Firmware runs for longer than calibration. State is run until it settles, or is bounded by its update rule.
 
     State without a bound gets a run from far out, which is never calibrated on, to show what a build makes of it.
@@ -69,16 +93,16 @@ def with_long_runs(calls: Calls, is_judged_far: bool) -> Calls:
     with suppress(ArmpipeError):  # A model that cannot run so long, as with a full cache, is reset by its caller.
         starts = np.random.default_rng(0).integers(len(data), size=min(_LONG, 4 * calls.affordable) // _BLOCK + 2)
         steps = ((starts[:, None] + np.arange(_BLOCK)).ravel() % len(data)).tolist()
-        run = states(program, data, steps)
+        run = states(step, data, steps, program.state.values())
         growing = [at for at, x in enumerate(run) if _size(x) > _GROWTH * _size(x[: len(x) // 2]) or _drifts(x)]
         probe = steps[:_PROBE]
-        settled = _settled(program, data, probe, run, growing) if growing else []
+        settled = _settled(step, data, probe, run, growing) if growing else []
         if settled is not None:
             if any(_size(x) > _GROWTH * _size(own) for x, own in zip(run, calls.states, strict=True)):
                 calls = _with_run(calls, steps, run, "in a long run")
             return _with_run(calls, probe, settled, "once the state has settled") if settled else calls
         if is_judged_far and len(data.starts) == 1:
-            far = states(program, data, probe, _scaled(run, growing, _FAR))
+            far = states(step, data, probe, _scaled(run, growing, _FAR))
             names = " and ".join(list(program.state)[at] for at in growing)
             calls = _with_run(calls, probe, far, "far into a run")
             return replace(calls, unseen=range(len(data), len(calls.data)), unbounded=names)
@@ -106,19 +130,17 @@ def _scaled(run: Samples, growing: Sequence[int], factor: float) -> list[Array]:
     return [(x[0] + (x[-1] - x[0]) * factor).astype(x.dtype) if at in growing else x[-1] for at, x in enumerate(run)]
 
 
-def _settled(
-    program: Program, data: Data, probe: Sequence[int], run: Samples, growing: Sequence[int]
-) -> Samples | None:
+def _settled(step: NextState, data: Data, probe: Sequence[int], run: Samples, growing: Sequence[int]) -> Samples | None:
     """A short run from so far out that the update rule pulls the state back. None if it never does."""
-    inner = states(program, data, probe, _scaled(run, growing, 1))
+    inner = states(step, data, probe, _scaled(run, growing, 1))
     for doubling in range(1, _DOUBLINGS):
-        outer = states(program, data, probe, _scaled(run, growing, 2**doubling))
+        outer = states(step, data, probe, _scaled(run, growing, 2**doubling))
 
         def is_pulled(x: Array, y: Array) -> bool:
             forgets = _size(x[-1] - y[-1]) < (1 - 1e-4) * _size(x[0] - y[0])
             return _size(x[-1]) <= _size(x[0]) * (1 if forgets else 0.9)
 
         if all(is_pulled(outer[at], inner[at]) for at in growing):
-            return states(program, data, probe, [x[1] for x in outer])
+            return states(step, data, probe, [x[1] for x in outer])
         inner = outer
     return None

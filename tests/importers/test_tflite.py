@@ -359,3 +359,9 @@ def test_a_layer_on_the_cpu_keeps_the_bits(tmp_path):
     build, inputs = armpipe.compile(path, target=U55, recipe={"modules": {"second": {"cpu": True}}}), samples(path)
     assert [layer["layer"] for layer in build.report["cpu_layers"]] == ["second"]
     assert not differing(build, in_micro(path, inputs), build.run(inputs, stream=True))
+
+
+def test_a_quantised_file_says_that_it_takes_no_other_precision(tmp_path):
+    path = written(tmp_path, resizes, "int8")
+    plain, asked = (armpipe.compile(path, target=U85, effort=0, activations=x) for x in ("int8", "int16"))
+    assert not plain.report["notices"] and "have no effect" in asked.report["notices"][0]
