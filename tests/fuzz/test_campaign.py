@@ -107,7 +107,7 @@ def test_a_planted_fault_is_found(plant, target, kind, monkeypatch):
 
 def test_a_failure_is_shrunk(monkeypatch):
     multipliers_too_large(monkeypatch)
-    script = """v0 = given(1, [3, 8], 1.0, 4.0)
+    script = """v0 = given(1, [3, 256], 1.0, 0.0)
 v1 = aten.permute(v0, [1, 0])
 v2 = aten.linear(v1, fixed(2, [4, 3], 1.0, 0.0))
 v3 = aten.flip(v2, [0])
