@@ -30,5 +30,5 @@ if __name__ == "__main__":
             print(line, flush=True)
             table += f"{line}\n"
         page = (HERE / "RESULTS.md").read_text(encoding="utf-8")
-        page = re.sub(rf"(?<=<!-- measured: {name} -->\n).*?(?=<!-- end -->)", table, page, flags=re.DOTALL)
+        page = re.sub(rf"(?<=<!-- measured: {name} -->\n).*?(?=<!-- end -->)", table, page, count=1, flags=re.DOTALL)
         (HERE / "RESULTS.md").write_text(page, encoding="utf-8")
