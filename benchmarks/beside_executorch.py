@@ -13,7 +13,7 @@ import armpipe
 from armpipe.config.options import Options
 from armpipe.extension.registry import installed
 from armpipe.runtime.accuracy.sqnr import sqnr
-from armpipe_plugins.backends.ethos_u.board import Board
+from armpipe_plugins.backends.ethos_u.board import VelaBoard
 from armpipe_plugins.backends.ethos_u.vela.compiler import compile_tosa
 
 MEMORY_MODES = {"ethos-u85-256": "Dedicated_Sram_384KB", "ethos-u55-128": "Shared_Sram"}  # Those of its figures.
@@ -23,7 +23,7 @@ COSTS = ("cycles", "ram_bytes", "flash_bytes")
 def measure(case: Path, target: str) -> dict[str, float]:
     mode, samples = MEMORY_MODES[target], case / "calibration.npz"
     build = armpipe.compile(case / "model.pt2", target=target, memory_mode=mode, calibration=samples, min_sqnr=0)
-    board = Board.choose(installed().target(target), Options(memory_mode=mode))
+    board = VelaBoard.choose(installed().target(target), Options(memory_mode=mode))
     return {
         **{key: build.report[key] for key in COSTS},
         "untuned": sum(compile_tosa(build.files[part["tosa"]], board).cycles for part in build.report["partitions"]),

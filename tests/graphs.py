@@ -15,7 +15,7 @@ from armpipe.ir.graph import INPUT, Graph, Node, Origin, walk
 from armpipe.passes.legalise.finishing import _int16_joined_as_int32
 from armpipe.passes.lower.context import PassContext
 from armpipe.tosa import reference
-from armpipe_plugins.backends.ethos_u.board import Board
+from armpipe_plugins.backends.ethos_u.board import VelaBoard
 from armpipe_plugins.backends.ethos_u.executor import run_archive
 from armpipe_plugins.backends.ethos_u.tune import search
 from armpipe_plugins.backends.ethos_u.vela import compiler as vela
@@ -60,7 +60,7 @@ def written(graph, target="TOSA-1.0+INT"):
 
 
 def through_vela(graph, target):
-    return vela.compile_tosa(written(graph, target), Board.choose(parse(target), Options()))
+    return vela.compile_tosa(written(graph, target), VelaBoard.choose(parse(target), Options()))
 
 
 def stream_is_right(graph, target, inputs=None):

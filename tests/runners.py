@@ -6,7 +6,7 @@ import numpy as np
 
 from armpipe_plugins.backends.ethos_u.executor import CommandStream
 from armpipe_plugins.backends.ethos_u.hardware import ACCELERATORS
-from armpipe_plugins.backends.ethos_u.simulator.npu import Npu, Outcome
+from armpipe_plugins.backends.ethos_u.simulator.npu import Exit, SimulatedNpu
 from armpipe_plugins.backends.ethos_u.simulator.qemu import LR, PC, booted
 from armpipe_plugins.backends.ethos_u.simulator.tools import Deadline
 
@@ -21,12 +21,12 @@ class BorrowedRunner:
         self._machine = machine
 
     def serve(self):
-        machine, outcome = self._machine, Outcome()
+        machine, outcome = self._machine, Exit()
         for function in ("ethosu_init", "ethosu_invoke_v3", "_exit"):
             machine.stop_at(function)
         while (function := machine.resume()) != "_exit":
             if function == "ethosu_init":
-                Npu(machine, ACCELERATORS["ethos-u55-128"], {})._attach()
+                SimulatedNpu(machine, ACCELERATORS["ethos-u55-128"], {})._attach()
                 continue
             _, payload, payload_bytes, addresses, sizes, count = machine.arguments(6)
             spans = list(zip(machine.words(addresses, 2 * count)[::2], machine.words(sizes, count), strict=True))[:3]
@@ -41,7 +41,7 @@ class BorrowedRunner:
         return outcome
 
 
-def on_runner(runners, folder, build, file, inputs, count, npu=Npu):
+def on_runner(runners, folder, build, file, inputs, count, npu=SimulatedNpu):
     """How the runner ended, what it printed, and the first bytes of its outputs."""
     accelerator = ACCELERATORS[build.report["target"]]
     runtime, architecture = "tflm" if file.endswith(".tflite") else "executorch", accelerator.architecture.upper()

@@ -14,7 +14,7 @@ from armpipe.config.options import Options
 from armpipe.extension import registry
 from armpipe.tosa import reader, reference
 from armpipe_plugins.backends.ethos_u import hardware
-from armpipe_plugins.backends.ethos_u.board import Board
+from armpipe_plugins.backends.ethos_u.board import VelaBoard
 from armpipe_plugins.backends.ethos_u.executor import StreamError, run_archive
 from armpipe_plugins.backends.ethos_u.faults import rules
 from armpipe_plugins.backends.ethos_u.vela import compiler as vela
@@ -295,7 +295,7 @@ def evidence(tosa, target):
     """How the stream of these very bytes, from Vela with no further flags, is wrong. Empty if it is right."""
     inputs = samples(reader.read(tosa))
     try:
-        stream = vela.compile_tosa(tosa, Board.choose(parse(target), Options()))
+        stream = vela.compile_tosa(tosa, VelaBoard.choose(parse(target), Options()))
         actual = run_archive(stream.archive, [x[None] for x in inputs])
     except (StreamError, VelaError) as error:
         return str(error)
@@ -313,6 +313,6 @@ if __name__ == "__main__":
         seen[rule] += 1
         (path := folder / f"{rule}_{seen[rule]}.tosa").write_bytes(tosa)
         results.append(evidence(tosa, target))
-        print("vela", *Board.choose(parse(target), Options()).vela_arguments(), "--output-format=raw", path)
+        print("vela", *VelaBoard.choose(parse(target), Options()).vela_arguments(), "--output-format=raw", path)
         print(f"  {results[-1] or 'NOT SHOWN'}")
     sys.exit(not all(results))

@@ -24,7 +24,7 @@ _FEWEST_CALLS, _MOST_CALLS = 16, 256
 _FAR = 1 << 20  # Calls. A counter may matter only once it has passed a threshold.
 
 
-class Call(NamedTuple):
+class ModuleCall(NamedTuple):
     module: nn.Module
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
@@ -164,7 +164,7 @@ def _with_assignments(root: nn.Module, before: Snapshot, outputs: Any) -> Any:
 
 
 @contextmanager
-def as_buffers(calls: Sequence[Call]) -> Iterator[bool]:
+def as_buffers(calls: Sequence[ModuleCall]) -> Iterator[bool]:
     """Within the block the tensors that carry state, if there are any, are buffers. Other such state is refused."""
     start = Snapshot([call.module for call in calls])
     try:
@@ -187,7 +187,7 @@ def as_buffers(calls: Sequence[Call]) -> Iterator[bool]:
 
 
 @torch.no_grad()
-def _carried(calls: Sequence[Call]) -> dict[tuple[int, Any], _Slot]:
+def _carried(calls: Sequence[ModuleCall]) -> dict[tuple[int, Any], _Slot]:
     """The attributes that calls change, if that changes what a later call gives."""
     modules, generator = [call.module for call in calls], torch.Generator().manual_seed(0)
     start = Snapshot(modules, values=True)

@@ -24,7 +24,7 @@ _REACHING_OUT = re.compile(r"aten\.(from_file|save)\.|\w*(c10d|dtensor|symm_mem|
 
 
 @dataclass(frozen=True)
-class Slot:
+class Placeholder:
     """Stands in a node's arguments for one of its operands, whose type in PyTorch is `dtype`."""
 
     index: int
@@ -113,9 +113,9 @@ def with_slots(arguments: Arguments) -> tuple[tuple[Node, ...], Arguments]:
     """The nodes among the arguments, and the arguments with a slot for each."""
     operands: list[Node] = []
 
-    def slot(node: Node) -> Slot:
+    def slot(node: Node) -> Placeholder:
         operands.append(node)
-        return Slot(len(operands) - 1, node.dtype)
+        return Placeholder(len(operands) - 1, node.dtype)
 
     template = convert(arguments, Node, slot)
     return tuple(operands), template
@@ -123,7 +123,7 @@ def with_slots(arguments: Arguments) -> tuple[tuple[Node, ...], Arguments]:
 
 def execute(op: str, arguments: Arguments, operands: Sequence[Tensor]) -> Any:
     """Run an operator in torch, on operands that are put back into PyTorch's types."""
-    values = convert(arguments, Slot, lambda slot: operands[slot.index].to(torch_type(slot.dtype)).contiguous())
+    values = convert(arguments, Placeholder, lambda slot: operands[slot.index].to(torch_type(slot.dtype)).contiguous())
     values = convert(values, DType, torch_type)
     storage = {"device": "cpu", "memory_format": torch.contiguous_format}
     positional = [values.get(p.name, storage.get(p.name)) for p in parameters(op) if not p.keyword_only]

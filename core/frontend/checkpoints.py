@@ -26,7 +26,7 @@ class Subclass:
 
 
 @dataclass(frozen=True)
-class Codes:
+class DeferredCodes:
     """An activation's codes, kept as reals until the model dequantises them, so that layers stay layers."""
 
     values: Node
@@ -52,10 +52,10 @@ def expand(emit: Emitter, op: str, node: fx.Node, args: list[Any], kwargs: dict[
         ]
     if op == "torchao.quantize_affine.default":
         is_dynamic = str(getattr(next(iter(node.all_input_nodes[1].args), None), "target", "")) == _CHOOSES
-        return Codes(args[0]) if is_dynamic else _static_codes(emit, calls.normalise(op, args, kwargs))
-    if not found_in([args, kwargs], Codes):
+        return DeferredCodes(args[0]) if is_dynamic else _static_codes(emit, calls.normalise(op, args, kwargs))
+    if not found_in([args, kwargs], DeferredCodes):
         return None
-    named = calls.convert(calls.normalise(op, args, kwargs), Codes, lambda codes: codes.values)
+    named = calls.convert(calls.normalise(op, args, kwargs), DeferredCodes, lambda codes: codes.values)
     if op == "torchao.dequantize_affine.default":
         scale, zero_point = (_first(emit, named[key]) for key in ("scale", "zero_point"))
         result = emit.mul(emit.sub(named["x"], zero_point), scale)
@@ -65,10 +65,10 @@ def expand(emit: Emitter, op: str, node: fx.Node, args: list[Any], kwargs: dict[
         result = emit.call(op, named | {"dtype": named["x"].dtype} if named.get("dtype") else named)
     if isinstance(example, Tensor) and example.is_floating_point():
         return emit("to.dtype", result, example.dtype)
-    return calls.convert(result, Node, Codes)
+    return calls.convert(result, Node, DeferredCodes)
 
 
-def _static_codes(emit: Emitter, named: calls.Arguments) -> Codes | None:
+def _static_codes(emit: Emitter, named: calls.Arguments) -> DeferredCodes | None:
     given = [named["scale"], *filter(None, [named["zero_point"]])]
     if not all(x.is_constant and x.size == 1 for x in given):
         return None
@@ -78,7 +78,7 @@ def _static_codes(emit: Emitter, named: calls.Arguments) -> Codes | None:
         for key, limit in zip(("quant_min", "quant_max"), named["output_dtype"].limits, strict=True)
     )
     rounded = emit("fake_quantize_per_tensor_affine", named["x"], scale, zero_point, low, high)
-    return Codes(emit.add(emit.mul(rounded, 1 / scale), zero_point))
+    return DeferredCodes(emit.add(emit.mul(rounded, 1 / scale), zero_point))
 
 
 def _first(emit: Emitter, qparam: Node | None) -> float:

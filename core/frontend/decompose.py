@@ -30,7 +30,7 @@ def decompose(
     from torch._decomp import decomposition_table
     from torch.fx.experimental.proxy_tensor import make_fx
 
-    types = {slot.index: slot.dtype for slot in found_in(arguments, calls.Slot)}
+    types = {slot.index: slot.dtype for slot in found_in(arguments, calls.Placeholder)}
     inputs = [Node(INPUT, (), node.shape, types[index], origin=origin) for index, node in enumerate(operands)]
 
     def call(*tensors: Tensor) -> Any:

@@ -55,7 +55,9 @@ def _name(node: Node) -> str:
 
 
 def _arguments(node: Node) -> calls.Arguments:
-    arguments: calls.Arguments = calls.convert(node.attrs["arguments"], calls.Slot, lambda at: node.inputs[at.index])
+    arguments: calls.Arguments = calls.convert(
+        node.attrs["arguments"], calls.Placeholder, lambda at: node.inputs[at.index]
+    )
     return arguments
 
 
@@ -251,13 +253,13 @@ class _Terms:
 
     def _move(self, call: Node, node: Node) -> int:
         """The operator itself shows where elements go, when it is given their numbers."""
-        slots: list[calls.Slot] = []
+        slots: list[calls.Placeholder] = []
         moved = [key for key in _MOVED if key in call.attrs["arguments"]]
         arguments = dict(call.attrs["arguments"])
         for key in moved:
             arguments[key] = calls.convert(
                 arguments[key],
-                calls.Slot,
+                calls.Placeholder,
                 lambda slot: slots.append(slot) or replace(slot, dtype=DType.INT64),  # type: ignore[func-returns-value]
             )
         sources, count, operands = [], 0, []

@@ -80,7 +80,7 @@ def _is_module(model: Any) -> bool:
     return isinstance(model, torch.nn.Module)
 
 
-def _call(model: Any, example_inputs: Any) -> attributes.Call:
+def _call(model: Any, example_inputs: Any) -> attributes.ModuleCall:
     if isinstance(model, torch.jit.ScriptModule):
         raise ArmpipeError("torch.export cannot take a TorchScript model; give the module that it was made from")
     if not _is_module(model):
@@ -91,10 +91,10 @@ def _call(model: Any, example_inputs: Any) -> attributes.Call:
         args, kwargs = (), example_inputs
     else:
         args, kwargs = tuple(example_inputs) if isinstance(example_inputs, tuple | list) else (example_inputs,), {}
-    return attributes.Call(model, *_apart((args, kwargs), model))
+    return attributes.ModuleCall(model, *_apart((args, kwargs), model))
 
 
-def _exports(calls: Mapping[str, attributes.Call]) -> dict[str, ExportedProgram]:
+def _exports(calls: Mapping[str, attributes.ModuleCall]) -> dict[str, ExportedProgram]:
     """The modules are exported again if some plain attributes turn out to be state."""
     programs, changed = {}, list[str]()
     try:
@@ -109,7 +109,7 @@ def _exports(calls: Mapping[str, attributes.Call]) -> dict[str, ExportedProgram]
     return programs
 
 
-def _export(call: attributes.Call, changed: list[str]) -> ExportedProgram:
+def _export(call: attributes.ModuleCall, changed: list[str]) -> ExportedProgram:
     try:
         with warnings.catch_warnings(), attributes.watched(call.module, changed):
             warnings.filterwarnings("ignore", "The tensor attributes? .* assigned during export")  # That is seen to.

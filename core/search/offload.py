@@ -12,7 +12,7 @@ from ..config.options import Options
 from ..errors import Rejected
 from ..extension.records.backends import Estimate
 from ..extension.records.formats import CpuStep
-from ..frontend.calls import Slot, convert
+from ..frontend.calls import Placeholder, convert
 from ..ir.graph import PICK, Graph, Node, Origin, runs_on_cpu
 from ..ir.ports import Port
 from ..passes.optimise.algebra import has_fixed_weights
@@ -195,5 +195,5 @@ def _as_step(call: Node, users: Sequence[Node]) -> CpuStep:
 
     inputs, picked = tuple(map(port, call.inputs)), {x.attrs["index"]: port(x) for x in users if x.op == PICK}
     outputs = tuple(map(picked.get, range(call.attrs["results"]))) if "results" in call.attrs else (port(call),)
-    arguments = convert(call.attrs["arguments"], Slot, lambda slot: inputs[slot.index])
+    arguments = convert(call.attrs["arguments"], Placeholder, lambda slot: inputs[slot.index])
     return CpuStep(call.op, call.origin.layer, arguments, inputs, outputs)

@@ -129,7 +129,7 @@ class _DeclinedElsewhere(Declined):
     """The limit is that of an operator that the plugin calls, so it is not the plugin's to state."""
 
 
-class _Lowering(Lowering):
+class _BlamingLowering(Lowering):
     def call(self, op: str, /, *args: Any, **kwargs: Any) -> Any:
         try:
             return super().call(op, *args, **kwargs)
@@ -147,7 +147,7 @@ class Case:
             raise _Unusable(f"the example {example} has no tensor among its arguments")
         try:
             rows = [[*tensors, *sources.results_of(example, tensors)]]
-            self.exported = exported_program(sources.Model(example).eval(), tuple(tensors))
+            self.exported = exported_program(sources.ExampleModel(example).eval(), tuple(tensors))
             self.program = import_program(self.exported)
         except Exception as error:
             raise _Unusable(f"PyTorch cannot run or export the example {example}: {error}") from error
@@ -187,7 +187,7 @@ class Case:
 
     def _lower(self, request: Request) -> None:
         """Raises what a compile would catch and report."""
-        lowering, graph = _Lowering(request.target, request.plugins), self.program.graph
+        lowering, graph = _BlamingLowering(request.target, request.plugins), self.program.graph
         values = {x: Node(INPUT, (), x.shape, lowering.b.held_as(x.dtype), origin=x.origin) for x in graph.inputs}
         for node in graph.nodes():
             lowering.enter(node.origin)

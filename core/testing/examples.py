@@ -66,7 +66,7 @@ class Example:
         return f"{name}({', '.join(words)})"
 
 
-class Model(torch.nn.Module):
+class ExampleModel(torch.nn.Module):
     """An example as a model whose inputs are its tensors."""
 
     def __init__(self, example: Example) -> None:
@@ -85,7 +85,7 @@ def tensors_of(example: Example) -> list[Tensor]:
 
 @torch.no_grad()
 def results_of(example: Example, tensors: Iterable[Tensor]) -> list[Tensor]:
-    results = Model(example)(*(tensor.clone() for tensor in tensors))
+    results = ExampleModel(example)(*(tensor.clone() for tensor in tensors))
     return [leaf for leaf in tree_leaves(results) if isinstance(leaf, Tensor)]
 
 

@@ -15,7 +15,7 @@ State = list[api.Node]
 
 
 @dataclass
-class Layer:
+class RecurrentLayer:
     """One direction of one layer."""
 
     input_weight: api.Node
@@ -25,10 +25,10 @@ class Layer:
     projection: api.Node | None = None
 
 
-Cell = Callable[[api.Builder, Layer, api.Node, State], State]
+Cell = Callable[[api.Builder, RecurrentLayer, api.Node, State], State]
 
 
-def lstm(b: api.Builder, layer: Layer, driven: api.Node, state: State) -> State:
+def lstm(b: api.Builder, layer: RecurrentLayer, driven: api.Node, state: State) -> State:
     hidden, memory = state
     size = memory.shape[-1]
     gates = b.add(driven, b.linear(hidden, layer.hidden_weight, layer.hidden_bias))
@@ -43,7 +43,7 @@ def lstm(b: api.Builder, layer: Layer, driven: api.Node, state: State) -> State:
     return [b.linear(hidden, layer.projection) if layer.projection else hidden, memory]
 
 
-def gru(b: api.Builder, layer: Layer, driven: api.Node, state: State) -> State:
+def gru(b: api.Builder, layer: RecurrentLayer, driven: api.Node, state: State) -> State:
     (hidden,), size = state, state[0].shape[-1]
     recalled = b.linear(hidden, layer.hidden_weight, layer.hidden_bias)
     valves = b.op("SIGMOID", b.add(b.slice(driven, -1, 0, 2 * size), b.slice(recalled, -1, 0, 2 * size)))
@@ -52,12 +52,12 @@ def gru(b: api.Builder, layer: Layer, driven: api.Node, state: State) -> State:
     return [b.add(fresh, b.mul(keep, b.sub(hidden, fresh)))]
 
 
-def rnn(b: api.Builder, layer: Layer, driven: api.Node, state: State, *, relu: bool) -> State:
+def rnn(b: api.Builder, layer: RecurrentLayer, driven: api.Node, state: State, *, relu: bool) -> State:
     total = b.add(driven, b.linear(state[0], layer.hidden_weight, layer.hidden_bias))
     return [b.clamp(total, 0) if relu else b.op("TANH", total)]
 
 
-def layer_of(b: api.Builder, cell: Cell, parameters: list[api.Node | None]) -> Layer:
+def layer_of(b: api.Builder, cell: Cell, parameters: list[api.Node | None]) -> RecurrentLayer:
     """A quantised LSTM has one table for its four gates: tanh(x) = 2 sigmoid(2x) - 1, with the 2 in the weights."""
 
     def doubled(node: api.Node) -> api.Node:
@@ -67,7 +67,7 @@ def layer_of(b: api.Builder, cell: Cell, parameters: list[api.Node | None]) -> L
     is_changed = cell is lstm and b.target.quantised
     nodes = [doubled(node) if node and is_changed and i < 4 else node for i, node in enumerate(parameters)]
     assert nodes[0] and nodes[1]
-    return Layer(nodes[0], nodes[1], *nodes[2:])
+    return RecurrentLayer(nodes[0], nodes[1], *nodes[2:])
 
 
 def lower_sequence(

@@ -12,7 +12,7 @@ from torch import nn
 
 from armpipe import ArmpipeError
 from armpipe.config.options import Options
-from armpipe_plugins.backends.ethos_u.board import Board
+from armpipe_plugins.backends.ethos_u.board import VelaBoard
 from armpipe_plugins.backends.ethos_u.board.ini import ARM_CONFIG, MODE, SYSTEM, Config
 from armpipe_plugins.backends.ethos_u.hardware import ACCELERATORS
 from graphs import parse
@@ -44,7 +44,7 @@ arena_cache_size=65536
 def board(path, text=INI, target=U85, **options):
     path.write_bytes(text if isinstance(text, bytes) else text.encode())
     names = {"system_config": "Slow", "memory_mode": "Small"}
-    return Board.choose(parse(target), Options(vela_config=path, **names | options))
+    return VelaBoard.choose(parse(target), Options(vela_config=path, **names | options))
 
 
 def test_a_vendors_file_reaches_vela_by_a_relative_path(tmp_path, monkeypatch):
@@ -120,15 +120,15 @@ def test_a_mistake_is_named(tmp_path, text, options, message):
 
 
 def test_arms_own_names_need_no_file():
-    assert Board.choose(parse(U85), Options(memory_mode="Dedicated_Sram_512KB")).cache_bytes == 512 * 1024
-    assert Board.choose(parse(U55), Options(memory_mode="Sram_Only")).cache_bytes == 0
+    assert VelaBoard.choose(parse(U85), Options(memory_mode="Dedicated_Sram_512KB")).cache_bytes == 512 * 1024
+    assert VelaBoard.choose(parse(U55), Options(memory_mode="Sram_Only")).cache_bytes == 0
     with pytest.raises(ArmpipeError, match="Shared_Sram"):
-        Board.choose(parse(U55), Options(memory_mode="Shared"))
+        VelaBoard.choose(parse(U55), Options(memory_mode="Shared"))
 
 
 def test_a_missing_file_or_a_target_without_a_board_is_refused(tmp_path):
     with pytest.raises(ArmpipeError, match=r"gone\.ini: No such file"):
-        Board.choose(parse(U55), Options(vela_config=tmp_path / "gone.ini"))
+        VelaBoard.choose(parse(U55), Options(vela_config=tmp_path / "gone.ini"))
     with pytest.raises(ArmpipeError, match="for an Ethos-U"):
         compiled(nn.ReLU(), normal(4), target=INT, memory_mode="Shared_Sram")
 
@@ -155,8 +155,8 @@ def test_a_doubtful_board_gets_a_warning(tmp_path, text, message):
 
 @pytest.mark.parametrize("target", ACCELERATORS)
 def test_the_default_board_is_the_same_by_name_and_raises_no_doubt(target):
-    default = Board.choose(parse(target), Options())
-    named = Board.choose(parse(target), Options(memory_mode=default.memory_mode))
+    default = VelaBoard.choose(parse(target), Options())
+    named = VelaBoard.choose(parse(target), Options(memory_mode=default.memory_mode))
     assert replace(named, sections="") == default
 
 

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from armpipe.config.options import Options
-from armpipe_plugins.backends.ethos_u.board import Board
+from armpipe_plugins.backends.ethos_u.board import VelaBoard
 from armpipe_plugins.backends.ethos_u.vela import fragmentation
 from graphs import INT8, builder, convolved, graph_of, job, parse, tensor
 from helpers import NPUS, U55, U85, Function, check, compiled, normal
@@ -74,7 +74,7 @@ def test_the_placement_that_is_foreseen_is_velas():
     build = compiled(attention(32, 2), normal(1, 700, 32, samples=4), verify=False, **CACHED)
     (partition,), board = (
         build.report["partitions"],
-        Board.choose(parse(U85), Options(memory_mode=CACHED["memory_mode"])),
+        VelaBoard.choose(parse(U85), Options(memory_mode=CACHED["memory_mode"])),
     )
     lifetimes = fragmentation.lifetimes(build.files[partition["tosa"]], board, partition["vela_flags"])
     assert fragmentation.first_placement(lifetimes) == build.report["driver"]["fast_memory_bytes"] > 0

@@ -16,7 +16,7 @@ from torch import nn
 
 from armpipe.api import write_flatbuffer
 from armpipe.config.options import Options
-from armpipe_plugins.backends.ethos_u.board import Board
+from armpipe_plugins.backends.ethos_u.board import VelaBoard
 from armpipe_plugins.formats.interpreters.listing import ints
 from graphs import parse
 from helpers import NPUS, U55, U85, compiled, firmware_of, normal
@@ -30,7 +30,7 @@ def awkward(target):
 
 def vela_tflite(folder, name, content, target, flags=()):
     (folder / name).write_bytes(content)
-    arguments = Board.choose(parse(target), Options()).vela_arguments()
+    arguments = VelaBoard.choose(parse(target), Options()).vela_arguments()
     command = [
         sys.executable,
         "-m",

@@ -20,7 +20,7 @@ from armpipe_plugins.backends.ethos_u import simulator
 from armpipe_plugins.backends.ethos_u.hardware import ACCELERATORS
 from armpipe_plugins.backends.ethos_u.link.accesses import accesses
 from armpipe_plugins.backends.ethos_u.link.editing import EditedStream
-from armpipe_plugins.backends.ethos_u.simulator.npu import Npu
+from armpipe_plugins.backends.ethos_u.simulator.npu import SimulatedNpu
 from armpipe_plugins.backends.ethos_u.simulator.qemu import booted
 from armpipe_plugins.backends.ethos_u.simulator.tools import Deadline
 from helpers import U55, cli, firmware_of, normal
@@ -54,7 +54,7 @@ def board(image, folder, spoil=lambda machine: None):
     (folder / "console.txt").touch()
     with booted(image, folder, Deadline(120), f"tcp:{address},server=on,wait=off,nodelay=on") as machine:
         spoil(machine)
-        npu = Npu(machine, ACCELERATORS[U55], firmware_of(case(0)).driver)
+        npu = SimulatedNpu(machine, ACCELERATORS[U55], firmware_of(case(0)).driver)
         npu.serve("model_serve")
 
         def serve():

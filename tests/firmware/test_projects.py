@@ -18,7 +18,7 @@ from torch import nn
 import armpipe
 from armpipe_plugins.backends.ethos_u import simulator
 from armpipe_plugins.backends.ethos_u.hardware import ACCELERATORS
-from armpipe_plugins.backends.ethos_u.simulator.npu import Npu, run_to_exit
+from armpipe_plugins.backends.ethos_u.simulator.npu import SimulatedNpu, run_to_exit
 from armpipe_plugins.backends.ethos_u.simulator.qemu import booted
 from armpipe_plugins.backends.ethos_u.simulator.tools import Deadline
 from armpipe_plugins.formats.projects import corstone
@@ -95,7 +95,7 @@ def booted_application(cmake, folder, build, *flags):
         if target in ACCELERATORS:
             vector = machine.words(0x10000000 + 4 * (16 + 56), 1)[0]
             assert vector == machine.address_of("NPU_Handler") | 1 != machine.address_of("HardFault_Handler") | 1
-            outcome = Npu(machine, ACCELERATORS[target], firmware_of(build).driver).serve()
+            outcome = SimulatedNpu(machine, ACCELERATORS[target], firmware_of(build).driver).serve()
         else:
             outcome = run_to_exit(machine)
         return outcome.status, machine.console()

@@ -12,7 +12,7 @@ from torch import nn
 
 import armpipe
 from armpipe.ir.ports import Port
-from armpipe_plugins.backends.ethos_u.simulator.npu import Npu
+from armpipe_plugins.backends.ethos_u.simulator.npu import SimulatedNpu
 from helpers import MANY, U55, U65, U85, Function, compiled, firmware_of, normal
 
 FAST_MEMORY_BYTES = 384 * 1024  # What the U65's runner gives the driver.
@@ -83,7 +83,7 @@ def test_a_tflite_needs_just_the_fast_memory_that_it_asks_for(runners, tmp_path,
     size = build.report["driver"]["fast_memory_bytes"]
     assert f"{size:,} bytes" in build.report["requirements"]["tflite"]
 
-    class OtherFastMemory(Npu):
+    class OtherFastMemory(SimulatedNpu):
         def _attach(self):
             registers = self._machine.registers()
             registers[2:4] = (0, 0) if change is None else (registers[2], size + change)

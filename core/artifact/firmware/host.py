@@ -22,7 +22,7 @@ Codes = Callable[[Port], Port | None]
 
 
 @dataclass(frozen=True)
-class Work:
+class CpuWork:
     """A routine, and the forms of its arrays. None is for one that it leaves alone."""
 
     routine: Routine | None  # None if there is no C for the step.
@@ -35,21 +35,21 @@ class Host:
     target: Target | None  # None if no back end for a CPU is installed.
     plugins: Registry
 
-    def work(self, step: CpuStep, codes: Codes) -> Work:
+    def work(self, step: CpuStep, codes: Codes) -> CpuWork:
         """By a plugin's kernel, or else from the step's TOSA."""
         for kernel in self.plugins.kernels(step.op, self.target) if self.target else ():
             given = _on_codes(step, codes) if kernel.selects else step
             with blamed_on(self.plugins.owner(kernel), Origin(step.layer, step.op)):
                 routine = kernel.function(given)
             if isinstance(routine, Routine):
-                return Work(routine, given.inputs, given.outputs)
+                return CpuWork(routine, given.inputs, given.outputs)
             if routine is not None:
                 raise PluginError(f"the kernel {kernel.name} must give a Routine or None, not {routine!r}")
         with suppress(Declined, Rejected):
             return self._from_tosa(step)
-        return Work(None, step.inputs, step.outputs)
+        return CpuWork(None, step.inputs, step.outputs)
 
-    def _from_tosa(self, step: CpuStep) -> Work:
+    def _from_tosa(self, step: CpuStep) -> CpuWork:
         graph, target = step.tosa(), self._required()
         make = self.plugins.backend(target).routine
         assert make
@@ -61,13 +61,13 @@ class Host:
             inputs = tuple(map(_held, step.inputs, graph.inputs))
             outputs = tuple(map(_held, filter(None, step.outputs), graph.outputs))
             routine = replace(routine, exact=all(map(_is_exact, graph.nodes())))
-        return Work(
+        return CpuWork(
             routine, tuple(x if at in read else None for x, at in zip(inputs, graph.inputs, strict=True)), outputs
         )
 
     def lowered(self, stored: Mapping[str, Any], step: CpuStep, constants: Mapping[str, Array]) -> Graph:
         """A stored PyTorch call as TOSA in float32."""
-        from ...frontend.calls import Slot  # These import torch.
+        from ...frontend.calls import Placeholder  # These import torch.
         from ...passes.legalise.finishing import finish
         from ...passes.lower.context import PassContext
         from ...passes.lower.visiting import lower
@@ -81,7 +81,7 @@ class Host:
             _constant(constants[port.name], port, origin) if port.name in constants else node
             for port, node in zip(step.inputs, inputs, strict=True)
         )
-        arguments = {name: restored(value, Slot) for name, value in stored["arguments"].items()}
+        arguments = {name: restored(value, Placeholder) for name, value in stored["arguments"].items()}
         source = Graph(inputs, _results(step, operands, {"arguments": arguments}, origin))
         graph, reasons = lower(source, context.target, self.plugins, {})
         if reasons:

@@ -147,7 +147,7 @@ class _Planner:
         yield from (state.port for state in self.firmware.state if state.value == name)
 
 
-class _Layout:
+class _ArenaLayout:
     """Offsets for the places. Each job of the NPU has the start of the arena, for as long as it runs."""
 
     def __init__(self, tasks: Sequence[_Task], ends: Sequence[_Place], in_slots: bool, kept: range) -> None:
@@ -222,7 +222,7 @@ def schedule(firmware: Firmware, host: Host, kept: range) -> Schedule:
     planner = _Planner(firmware, host)
     inputs, outputs = planner.run()
     # Values that stay in slots save copies, but can leave the rest of the arena in pieces.
-    layouts = (_Layout(planner.tasks, inputs + outputs, in_slots, kept) for in_slots in (True, False))
+    layouts = (_ArenaLayout(planner.tasks, inputs + outputs, in_slots, kept) for in_slots in (True, False))
     layout = min(layouts, key=lambda each: each.arena_bytes)
     jobs = [step for step in firmware.steps if isinstance(step, NpuStep)]
     caches = (job.cache_bytes for job in jobs)

@@ -147,7 +147,7 @@ class Lowering:
             result = calls.convert(result, torch.Tensor, lambda tensor: constant(tensor, self.origin))
             return self.b.const(result.value, result.dtype, steps=1) if _are_codes(operands, result) else result
         nodes = self.narrowed(operands)
-        arguments = calls.convert(template, calls.Slot, lambda slot: nodes[slot.index])
+        arguments = calls.convert(template, calls.Placeholder, lambda slot: nodes[slot.index])
         for rewrite in self.registry.find(Rewrite, op, self.target):
             if not _unhandled(rewrite, op, arguments) and (result := self._apply(rewrite, arguments)) is not None:
                 return result

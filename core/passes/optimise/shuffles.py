@@ -53,7 +53,7 @@ def without_shuffles(graph: Graph, context: PassContext) -> Graph:
     is_cut = {
         x: count <= x.shape[-1] and x not in outputs and all(map(_only_moves, users[x])) for x, count in counts.items()
     }
-    return _Rebuilder(graph, context, plans, is_cut).run()
+    return _Unshuffler(graph, context, plans, is_cut).run()
 
 
 def _only_moves(node: Node) -> bool:
@@ -115,7 +115,7 @@ def _traced(region: list[Node], sources: list[Node], ends: list[Node]) -> dict[N
     return found if any(count >= 3 * len(set(each.sources)) for count, each in runs) else None
 
 
-class _Rebuilder:
+class _Unshuffler:
     def __init__(
         self, graph: Graph, context: PassContext, plans: dict[Node, tuple[list[Node], _Dealt]], is_cut: dict[Node, bool]
     ) -> None:

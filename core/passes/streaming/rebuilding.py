@@ -18,14 +18,14 @@ _FEWEST_MACS = 4  # In the time that a CPU copies an element.
 
 
 @dataclass(frozen=True)
-class Stream:
+class StreamingGraph:
     graph: Graph  # Each history follows the window's own inputs, and again its outputs.
     histories: list[Array]  # Their first values, which are those after a long silence.
     share: float  # Of the window's multiplications.
     padded: Origin | None  # The first layer that pads along time, and so has its edges computed in every call.
 
 
-def as_stream(graph: Graph, source: Node, axis: int, hop: int, silence: int, context: PassContext) -> Stream:
+def as_stream(graph: Graph, source: Node, axis: int, hop: int, silence: int, context: PassContext) -> StreamingGraph:
     """`source` is the input that moves by `hop` steps along an axis, and `silence` is its code for zero."""
     moving = timings(graph, source, axis)
     unit = math.lcm(*(each.shift.denominator for each in moving.values()))
@@ -49,7 +49,7 @@ def as_stream(graph: Graph, source: Node, axis: int, hop: int, silence: int, con
         if read.start < 0 or read.stop > node.inputs[0].shape[each.axis]
     )
     share = demand.macs / max(sum(map(macs_of, graph.nodes())), 1)
-    return Stream(_Rebuilder(demand, source, hop, context).run(graph), firsts, share, next(edges, None))
+    return StreamingGraph(_Rebuilder(demand, source, hop, context).run(graph), firsts, share, next(edges, None))
 
 
 class _Rebuilder:

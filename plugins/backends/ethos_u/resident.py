@@ -13,14 +13,14 @@ from dataclasses import replace
 import numpy as np
 
 from .archive import ARENA
-from .board import Board
+from .board import VelaBoard
 from .executor.contents import opened, read
 from .executor.memory import RESIDENT, WEIGHTS
 from .link.accesses import Access, accesses
 from .link.editing import EditedStream
 from .link.state import shortened
 from .link.weights import blocks
-from .vela.compiler import ATTRIBUTED, Row, Stream, compile_tosa
+from .vela.compiler import ATTRIBUTED, Row, VelaResult, compile_tosa
 
 _KEPT = [
     *(f"{side}_{key}" for side in ("input", "output") for key in ("shape", "elem_size", "region", "offset")),
@@ -29,13 +29,13 @@ _KEPT = [
 IN_SRAM = "--memory-mode=Sram_Only"  # Vela takes the last of a repeated flag.
 
 
-def all_resident(stream: Stream) -> tuple[Stream, bytes]:
+def all_resident(stream: VelaResult) -> tuple[VelaResult, bytes]:
     """The stream with its costs, and the edited archive."""
     edit = _Edit(stream)
     return edit.applied(edit.rows(), stream.operations)
 
 
-def partly_resident(tosa: bytes, board: Board, stream: Stream, spare: int) -> tuple[Stream, bytes] | None:
+def partly_resident(tosa: bytes, board: VelaBoard, stream: VelaResult, spare: int) -> tuple[VelaResult, bytes] | None:
     """The layers that gain most for each byte come first."""
     edit = _Edit(replace(compile_tosa(tosa, board, (*stream.flags, ATTRIBUTED)), flags=stream.flags))
     in_sram = dict(_numbered(compile_tosa(tosa, board, (*stream.flags, IN_SRAM)).operations))
@@ -67,7 +67,7 @@ def _numbered(rows: Sequence[Row]) -> Iterator[tuple[tuple[str, str, int], Row]]
 class _Edit:
     """Which of Vela's rows reads each block of the constants, itself or through a buffer that a transfer fills."""
 
-    def __init__(self, stream: Stream) -> None:
+    def __init__(self, stream: VelaResult) -> None:
         self.stream, raw = stream, read(stream.archive)
         self._commands, self._weights = EditedStream(raw.commands), raw.weights
         self._buffered: dict[Access, list[Access]] = defaultdict(list)  # By the source of their transfer.
@@ -100,7 +100,7 @@ class _Edit:
     def _blocks_of(self, rows: Collection[int]) -> set[int]:
         return {index for row in rows for index in self._read_by[row]}
 
-    def applied(self, chosen: Collection[int], rows: Sequence[Row]) -> tuple[Stream, bytes]:
+    def applied(self, chosen: Collection[int], rows: Sequence[Row]) -> tuple[VelaResult, bytes]:
         """A transfer that is no longer needed keeps a few bytes, so every wait stays as Vela wrote it."""
         stored, moved = {WEIGHTS: bytearray(), RESIDENT: bytearray()}, self._blocks_of(chosen)
         for index, (start, stop, members) in enumerate(self._blocks):

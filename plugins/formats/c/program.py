@@ -13,7 +13,7 @@ from .guards import guard_source
 
 
 @dataclass(frozen=True)
-class Stream:
+class StreamArrays:
     step: api.NpuStep
     commands: Constant
     weights: Constant
@@ -33,7 +33,7 @@ class CSource:
     def __init__(self, firmware: api.Firmware) -> None:
         self.firmware, self.schedule, self.constants = firmware, firmware.schedule(), Constants()
         self.entries: list[Entry] = []
-        self.streams: dict[int, Stream] = {}  # By the turn that they follow.
+        self.streams: dict[int, StreamArrays] = {}  # By the turn that they follow.
         self.definitions: dict[str, str] = {}
         self.functions: list[str] = []
         self.turns: list[list[str]] = []  # The CPU's statements before each job, and after an entry's last.
@@ -95,7 +95,7 @@ class CSource:
         job, add = step.resident or step, self.constants.add
         commands, weights = add("commands", "COMMANDS", job.commands), add("weights", "WEIGHTS", job.weights)
         copied = add("weights", "WEIGHTS", step.resident.copied) if step.resident else None
-        self.streams[len(self.turns) - 1] = Stream(step, commands, weights, copied)
+        self.streams[len(self.turns) - 1] = StreamArrays(step, commands, weights, copied)
         self.turns.append([])
 
     def _copy(self, task: api.Task) -> str:

@@ -33,7 +33,7 @@ class Tensor:
 
 
 @dataclass(frozen=True)
-class Call:
+class KernelCall:
     name: str
     inputs: Sequence[Tensor]
     outputs: Sequence[Tensor]
@@ -58,7 +58,7 @@ def ints(values: Iterable[int]) -> api.Array:
 
 class Listing:
     def __init__(self, runtime: Runtime) -> None:
-        self.runtime, self.calls = runtime, list[Call]()
+        self.runtime, self.calls = runtime, list[KernelCall]()
         self.inputs: list[Tensor] = []
         self.outputs: list[Tensor] = []
         self.may_round = False  # Whether an int32 tensor may pass through float32, as a quantised sum may.
@@ -67,7 +67,7 @@ class Listing:
     def call(self, name: str, inputs: Sequence[Tensor], shape: Shape, dtype: api.DType, **attrs: Any) -> Tensor:
         """One result of a primitive. Integers that the runtime has no kernel for go through float32."""
         if self.runtime.takes(name, inputs):
-            self.calls.append(Call(name, inputs, [result := Tensor(shape, dtype)], attrs))
+            self.calls.append(KernelCall(name, inputs, [result := Tensor(shape, dtype)], attrs))
             return result
         kept = {"SELECT": 0, "ROWS": 1}.get(name)  # A condition, or indices.
         typed = inputs[kept == 0]
@@ -116,11 +116,11 @@ class Listing:
         return x if x.shape == tuple(shape) else self.view(x, shape)
 
     def view(self, x: Tensor, shape: Shape) -> Tensor:
-        self.calls.append(Call(VIEW, [x], [view := Tensor(tuple(shape), x.dtype, base=x.base or x)]))
+        self.calls.append(KernelCall(VIEW, [x], [view := Tensor(tuple(shape), x.dtype, base=x.base or x)]))
         return view
 
     def copy(self, x: Tensor) -> Tensor:
-        self.calls.append(Call(COPY, [x], [copy := Tensor(x.shape, x.dtype, port=x.port)]))
+        self.calls.append(KernelCall(COPY, [x], [copy := Tensor(x.shape, x.dtype, port=x.port)]))
         return copy
 
     def transpose(self, x: Tensor, perms: Sequence[int]) -> Tensor:

@@ -10,7 +10,7 @@ import numpy as np
 
 from armpipe import api
 
-from .listing import ALIGNMENT, JOB, VIEW, Call, Listing, Table, Tensor, ints
+from .listing import ALIGNMENT, JOB, VIEW, KernelCall, Listing, Table, Tensor, ints
 from .pte_kernels import RUNTIME, TYPES, uses
 from .steps import listing_of
 
@@ -54,7 +54,7 @@ class _Method:
             8: np.array([0, memory], np.int64),
         }
 
-    def _instruction(self, call: Call) -> Table:
+    def _instruction(self, call: KernelCall) -> Table:
         """A kernel's arguments are those of its schema, then what it returns."""
         arguments: list[Any]
         if call.name == JOB:
@@ -148,7 +148,7 @@ def _in_kernels(firmware: api.Firmware, floats: bool) -> Listing:
         for use in uses(call):
             items = [item for value in use.arguments for item in (value if isinstance(value, list) else [value])]
             inputs = [item for item in items if isinstance(item, Tensor)]
-            listing.calls.append(Call(use.kernel, inputs, use.outputs, {"arguments": use.arguments}))
+            listing.calls.append(KernelCall(use.kernel, inputs, use.outputs, {"arguments": use.arguments}))
     return listing
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from armpipe import api
 
-from .listing import COPY, Call, Runtime, Tensor
+from .listing import COPY, KernelCall, Runtime, Tensor
 
 INT64 = api.DType.INT64
 TYPES = {
@@ -47,7 +47,7 @@ RUNTIME = Runtime("ExecuTorch", lambda name, _: name in _PLAIN or name in _OTHER
 
 
 @dataclass(frozen=True)
-class Use:
+class PteCall:
     """A kernel, its arguments as its schema has them, and the tensors that it fills."""
 
     kernel: str
@@ -55,9 +55,9 @@ class Use:
     outputs: Sequence[Tensor]
 
 
-def uses(call: Call) -> Iterator[Use]:
-    def aten(kernel: str, *arguments: Any, into: Tensor | None = None) -> Use:
-        return Use(f"aten::{kernel}", arguments, [into] if into else call.outputs)
+def uses(call: KernelCall) -> Iterator[PteCall]:
+    def aten(kernel: str, *arguments: Any, into: Tensor | None = None) -> PteCall:
+        return PteCall(f"aten::{kernel}", arguments, [into] if into else call.outputs)
 
     (x, *others), y, attrs = call.inputs, call.outputs[0], call.attrs
     match call.name:
@@ -79,7 +79,7 @@ def uses(call: Call) -> Iterator[Use]:
             port, kernel = attrs["port"], call.name.lower().replace("ise", "ize")
             grid = float(port.scale), port.zero_point or 0, *map(int, port.dtype.limits), TYPES[port.dtype]
             out_dtype = [None] * (call.name == "DEQUANTISE")
-            yield Use(f"quantized_decomposed::{kernel}_per_tensor.out", [x, *grid, *out_dtype], [y])
+            yield PteCall(f"quantized_decomposed::{kernel}_per_tensor.out", [x, *grid, *out_dtype], [y])
         case "INTDIV":
             yield aten("div.out_mode", x, *others, "trunc")
         case "LAYER_NORM":

@@ -8,7 +8,7 @@ import numpy as np
 from armpipe import api
 
 from .from_tosa import translate
-from .listing import BOOL, FP32, INT32, JOB, Call, Listing, NoKernel, Runtime, Tensor
+from .listing import BOOL, FP32, INT32, JOB, KernelCall, Listing, NoKernel, Runtime, Tensor
 
 
 def listing_of(firmware: api.Firmware, runtime: Runtime, floats: bool = False) -> Listing:
@@ -97,7 +97,7 @@ class _Values:
         """It is not given the inputs that it never reads."""
         inputs = [self.read(slot.port) for slot in step.inputs if slot.offset is not None]
         outputs = [self.written(Tensor(slot.port.shape, _stored(slot.port)), slot.port) for slot in step.outputs]
-        self.out.calls.append(Call(JOB, inputs, outputs, {"step": step}))
+        self.out.calls.append(KernelCall(JOB, inputs, outputs, {"step": step}))
 
     def cpu_work(self, task: api.Task) -> None:
         step, out = task.step, self.out
@@ -164,7 +164,7 @@ def _layer_norm(values: _Values, step: api.CpuStep, task: api.Task) -> bool:
     ]
     statistics = [Tensor((*x.shape[: -len(sizes)], *(1,) * len(sizes)), x.dtype) for _ in range(2)]
     outputs = [values.written(Tensor(x.shape, x.dtype), result), *statistics]
-    out.calls.append(Call("LAYER_NORM", [x, *terms], outputs, {"sizes": sizes, "eps": arguments["eps"]}))
+    out.calls.append(KernelCall("LAYER_NORM", [x, *terms], outputs, {"sizes": sizes, "eps": arguments["eps"]}))
     return True
 
 
@@ -173,7 +173,7 @@ def _top_k(values: _Values, step: api.CpuStep, task: api.Task) -> bool:
     if not out.runtime.takes("TOP_K", [x]):
         return False
     outputs = [Tensor(shape, x.dtype), Tensor(shape, api.DType.INT64)]
-    out.calls.append(Call("TOP_K", [x], outputs, dict(step.arguments)))
+    out.calls.append(KernelCall("TOP_K", [x], outputs, dict(step.arguments)))
     for y, port in zip((outputs[0], out.cast(outputs[1], INT32)), step.outputs, strict=True):
         if port:
             values.written(y, port)

@@ -6,7 +6,7 @@ import numpy as np
 
 from armpipe import api
 
-from .listing import ALIGNMENT, COPY, JOB, Call, Listing, Table, Tensor, ints
+from .listing import ALIGNMENT, COPY, JOB, KernelCall, Listing, Table, Tensor, ints
 from .steps import listing_of
 from .tflite_kernels import RUNTIME, use
 
@@ -95,9 +95,9 @@ def _with_regions(listing: Listing) -> Listing:
         ]
         inputs = list(map(placed, call.inputs, (slot for slot in step.inputs if slot.offset is not None)))
         outputs = list(map(placed, call.outputs, step.outputs))
-        listing.calls += [Call(COPY, [x], [y]) for x, y in zip(call.inputs, inputs, strict=True) if x is not y]
-        listing.calls.append(Call(JOB, regions + inputs, outputs))
-        listing.calls += [Call(COPY, [x], [y]) for x, y in zip(outputs, call.outputs, strict=True) if x is not y]
+        listing.calls += [KernelCall(COPY, [x], [y]) for x, y in zip(call.inputs, inputs, strict=True) if x is not y]
+        listing.calls.append(KernelCall(JOB, regions + inputs, outputs))
+        listing.calls += [KernelCall(COPY, [x], [y]) for x, y in zip(outputs, call.outputs, strict=True) if x is not y]
     return listing
 
 

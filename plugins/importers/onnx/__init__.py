@@ -24,9 +24,9 @@ BUILT_IN = ("If", "Loop", "Scan")
 
 
 def read(path: Path) -> Mapping[str, api.FileMethod]:
-    from .model import Model  # It needs onnx and ONNX Runtime, which are an extra.
+    from .model import OnnxModel  # It needs onnx and ONNX Runtime, which are an extra.
 
-    return {"model": Model.read(path)}
+    return {"model": OnnxModel.read(path)}
 
 
 @api.hookimpl

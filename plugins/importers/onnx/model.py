@@ -14,19 +14,19 @@ from armpipe import api
 from . import BUILT_IN
 from .runtime import runner
 from .shared import NOT_AT_PORTS, dtype_of
-from .walking import Walk, name_of, opsets_of, schema_of
+from .walking import OnnxTranslator, name_of, opsets_of, schema_of
 
 _OLDEST_OPSET = 7  # Before it, broadcasting was by attributes.
 
 
 @dataclass
-class Model:
+class OnnxModel:
     path: Path
     proto: onnx.ModelProto
-    _walk: Walk | None = None
+    _walk: OnnxTranslator | None = None
 
     @classmethod
-    def read(cls, path: Path) -> "Model":
+    def read(cls, path: Path) -> "OnnxModel":
         proto = onnx.ModelProto()
         try:
             proto.ParseFromString(path.read_bytes())
@@ -91,7 +91,7 @@ class Model:
     def translate(
         self, g: api.Aten, inputs: Sequence[api.Node], table: Mapping[str, Callable[..., Any]]
     ) -> api.Translated:
-        walk = self._walk = Walk(g, self.proto, table)
+        walk = self._walk = OnnxTranslator(g, self.proto, table)
         graph = self.proto.graph
         results = walk.graph(graph, dict(zip((port.name for port in self.inputs), inputs, strict=True)))
         for port, result in zip(graph.output, results, strict=True):

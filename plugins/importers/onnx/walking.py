@@ -70,7 +70,7 @@ def _needed(nodes: Sequence[onnx.NodeProto], outputs: Iterable[str]) -> tuple[li
     return needed[::-1], read
 
 
-class Walk:
+class OnnxTranslator:
     def __init__(self, g: api.Aten, model: onnx.ModelProto, table: Mapping[str, Callable[..., Any]]) -> None:
         self.g, self.table = g, table
         self.notices: dict[str, None] = {}

@@ -9,7 +9,7 @@ from armpipe import api
 
 from . import reading, runtimes
 from .model import Subgraph
-from .walking import BUILT_IN, Walk
+from .walking import BUILT_IN, TfliteTranslator
 
 
 @dataclass
@@ -20,7 +20,7 @@ class Signature:
     is_alone: bool
     input_names: list[str]
     output_names: list[str]
-    _walk: Walk | None = None
+    _walk: TfliteTranslator | None = None
 
     @property
     def inputs(self) -> list[api.FileInput]:
@@ -38,7 +38,7 @@ class Signature:
     def translate(
         self, g: api.Aten, inputs: Sequence[api.Node], table: Mapping[str, Callable[..., Any]]
     ) -> api.Translated:
-        walk = self._walk = Walk(g, self.graphs, table)
+        walk = self._walk = TfliteTranslator(g, self.graphs, table)
         outputs = walk.method(self.index, inputs)
         graph, named = self.graphs[self.index], dict(zip(self.output_names, outputs, strict=True))
         tensors = (graph.tensors[at] for at in (*graph.inputs, *graph.outputs))

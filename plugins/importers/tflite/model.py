@@ -9,7 +9,7 @@ from armpipe import api
 
 
 @dataclass(frozen=True)
-class Tensor:
+class FileTensor:
     name: str
     shape: tuple[int, ...]
     dynamic: tuple[bool, ...]
@@ -37,7 +37,7 @@ class Tensor:
 
 
 @dataclass(frozen=True)
-class Operation:
+class FileOperator:
     op: str
     inputs: tuple[int, ...]  # Tensors, by their index. An input that is left out is -1.
     outputs: tuple[int, ...]
@@ -47,8 +47,8 @@ class Operation:
 
 @dataclass(frozen=True)
 class Subgraph:
-    tensors: list[Tensor]
-    operations: list[Operation]
+    tensors: list[FileTensor]
+    operations: list[FileOperator]
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
 

@@ -11,7 +11,7 @@ from ai_edge_litert import schema_py_generated as schema
 
 from armpipe import api
 
-from .model import Operation, Subgraph, Tensor
+from .model import FileOperator, FileTensor, Subgraph
 
 _BUILTINS = {code: name for name, code in vars(schema.BuiltinOperator).items() if isinstance(code, int)}
 _TYPES = {code: name.lower() for name, code in vars(schema.TensorType).items() if isinstance(code, int)}
@@ -82,15 +82,15 @@ def subgraphs(model: Any) -> list[Subgraph]:
     ]
 
 
-def _operation(operator: Any, op: str) -> Operation:
+def _operation(operator: Any, op: str) -> FileOperator:
     given = operator.builtinOptions or operator.builtinOptions2
     options = {re.sub("(?=[A-Z])", "_", key).lower(): value for key, value in (vars(given) if given else {}).items()}
     if operator.customOptions is not None:
         options["custom_options"] = bytes(operator.customOptions)
-    return Operation(op, indices(operator.inputs), indices(operator.outputs), options, op not in _BUILTINS.values())
+    return FileOperator(op, indices(operator.inputs), indices(operator.outputs), options, op not in _BUILTINS.values())
 
 
-def _tensor(tensor: Any, data: api.Array | None, index: int) -> Tensor:
+def _tensor(tensor: Any, data: api.Array | None, index: int) -> FileTensor:
     name, shape, kind = text(tensor.name) or f"tensor_{index}", indices(tensor.shape), _TYPES[tensor.type]
     api.limits.TENSOR.check(name, math.prod(shape))
     dtype = value = None
@@ -116,7 +116,7 @@ def _tensor(tensor: Any, data: api.Array | None, index: int) -> Tensor:
             raise api.ArmpipeError(f"the tensor {name} has a zero point that is no {dtype}")
     dynamic = tuple(size < 0 for size in indices(tensor.shapeSignature) or shape)
     axis = given.quantizedDimension if given else 0
-    return Tensor(name, shape, dynamic, dtype, value, scale, zero_point, axis, bool(tensor.isVariable))
+    return FileTensor(name, shape, dynamic, dtype, value, scale, zero_point, axis, bool(tensor.isVariable))
 
 
 def _densified(values: api.Array, sparsity: Any, shape: tuple[int, ...]) -> api.Array:

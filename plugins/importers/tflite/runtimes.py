@@ -17,8 +17,8 @@ from ai_edge_litert import schema_py_generated as schema
 from armpipe import api
 
 from . import reading
-from .model import Subgraph, Tensor
-from .walking import Walk, called, variable_name
+from .model import FileTensor, Subgraph
+from .walking import TfliteTranslator, called, variable_name
 
 _WORKERS = api.Workers(Path(__file__).with_name("worker.py"))
 _TURN = threading.Lock()  # So that there is one worker, which has all sessions.
@@ -65,7 +65,7 @@ def micro(content: bytes, graph: Subgraph, variables: Collection[str]) -> api.Ru
     return run
 
 
-def litert(content: bytes, graph: Subgraph, index: int, walk: Walk) -> api.Runner:
+def litert(content: bytes, graph: Subgraph, index: int, walk: TfliteTranslator) -> api.Runner:
     """A custom operator that it lacks is cut out, and computed by its translation between two runs."""
     variables = walk.variables()
     ends = {x.name: (at, at) for at, x in enumerate(graph.tensors) if x.is_variable and x.name in variables}
@@ -100,7 +100,7 @@ def litert(content: bytes, graph: Subgraph, index: int, walk: Walk) -> api.Runne
     return run
 
 
-def _zeros(tensor: Tensor) -> api.Array:
+def _zeros(tensor: FileTensor) -> api.Array:
     return np.zeros(tensor.shape, (tensor.dtype or tensor.held_as).numpy)
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from armpipe import api
 
 from . import integers, movement, operators, tables
-from .model import Codes, Operation, Subgraph, Tensor
+from .model import Codes, FileOperator, FileTensor, Subgraph
 from .softmax import LONGEST_MICRO_ROW
 
 INT8, INT16, INT32, FP32 = api.DType.INT8, api.DType.INT16, api.DType.INT32, api.DType.FP32
@@ -23,7 +23,7 @@ BUILT_IN = (
 _NAMED_LAYERS = 4
 
 
-def variable_name(handle: Operation) -> str:
+def variable_name(handle: FileOperator) -> str:
     parts = (handle.options.get(key) or b"" for key in ("container", "shared_name"))
     return "/".join(part.decode(errors="replace") for part in parts if part)
 
@@ -38,7 +38,7 @@ def called(function: Callable[..., Any], *arguments: Any, **options: Any) -> Any
     return function(*arguments, **{key: value for key, value in options.items() if key in _parameters(function)})
 
 
-class Walk:
+class TfliteTranslator:
     """A quantised tensor's node holds its codes."""
 
     def __init__(self, g: api.Aten, graphs: Sequence[Subgraph], table: Mapping[str, Callable[..., Any]]) -> None:
@@ -117,7 +117,7 @@ class Walk:
             values |= zip(each.outputs, results, strict=True)
         return list(map(value, graph.outputs))
 
-    def _read(self, name: str, like: Tensor) -> api.Node:
+    def _read(self, name: str, like: FileTensor) -> api.Node:
         current = self._current.get(name)
         is_state = like.is_variable or self._written is None or name in self._written
         if current is None or (is_state and name not in self._started and not self._is_starting):
@@ -128,7 +128,7 @@ class Walk:
         return self._current[name]
 
     def _operation(
-        self, each: Operation, operands: list[tuple[Any, Tensor] | None], outputs: list[Tensor], layer: str
+        self, each: FileOperator, operands: list[tuple[Any, FileTensor] | None], outputs: list[FileTensor], layer: str
     ) -> list[Any]:
         given, options = [operand[0] if operand else None for operand in operands], each.options
         match each.op:
@@ -185,7 +185,7 @@ class Walk:
         return [result] if isinstance(result, api.Node) else list(result)
 
     def _on_codes(
-        self, each: Operation, operands: list[tuple[Any, Tensor] | None], outputs: list[Tensor], layer: str
+        self, each: FileOperator, operands: list[tuple[Any, FileTensor] | None], outputs: list[FileTensor], layer: str
     ) -> list[api.Node] | None:
         """The operator in integers, if it has such a form."""
         b, op, options = self.g.tosa, each.op, each.options
@@ -219,7 +219,7 @@ class Walk:
             return [tables.of_values(b, wanted, coded[0], self._on_reals(op, [points], options)[0].value)]
         return None
 
-    def _real(self, x: api.Node, tensor: Tensor) -> api.Node:
+    def _real(self, x: api.Node, tensor: FileTensor) -> api.Node:
         g, zero_point = self.g, tensor.held_zero_point
         if tensor.scale is None:
             return x
@@ -234,14 +234,14 @@ class Walk:
         )
         return weights
 
-    def _coded(self, x: api.Node, tensor: Tensor) -> api.Node:
+    def _coded(self, x: api.Node, tensor: FileTensor) -> api.Node:
         if tensor.scale is None or not x.dtype.is_float:
             return x
         attrs = {"scale": tensor.scale.item(), "zero_point": int(tensor.held_zero_point[0]), "dtype": tensor.held_as}
         return self.g.tosa.op(api.QUANTISE, x, **attrs)
 
 
-def _as_codes(x: api.Node, tensor: Tensor, may_be_wide: bool) -> Codes | api.Node:
+def _as_codes(x: api.Node, tensor: FileTensor, may_be_wide: bool) -> Codes | api.Node:
     """A bias or an index is no more than its integers."""
     is_coded = may_be_wide or x.dtype in (INT8, INT16)
     return Codes(x, tensor.scale, tensor.held_zero_point) if is_coded and tensor.scale is not None else x

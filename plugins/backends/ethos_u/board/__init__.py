@@ -1,6 +1,6 @@
 """The system around an NPU."""
 
 from .driver import driver_definitions
-from .system import Board, describe_board
+from .system import VelaBoard, describe_board
 
-__all__ = ["Board", "describe_board", "driver_definitions"]
+__all__ = ["VelaBoard", "describe_board", "driver_definitions"]

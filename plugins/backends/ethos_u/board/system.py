@@ -27,7 +27,7 @@ _RENAMED = (
 
 
 @dataclass(frozen=True)
-class Board:
+class VelaBoard:
     accelerator: str
     config: str  # The Vela .ini file, as the user named it.
     system_config: str
@@ -40,7 +40,7 @@ class Board:
     mhz: float | None = None  # The clock of a vendor's system.
 
     @classmethod
-    def choose(cls, target: api.Target, options: api.Options) -> "Board":
+    def choose(cls, target: api.Target, options: api.Options) -> "VelaBoard":
         """The board that the options describe. Every mistake in them is found here, before any layer is blamed."""
         accelerator = ACCELERATORS[target.name]
         npu = accelerator.npu
@@ -110,7 +110,7 @@ class Board:
 
 
 def describe_board(target: api.Target, options: api.Options) -> api.Board:
-    board = Board.choose(target, options)
+    board = VelaBoard.choose(target, options)
     files = {BOARD_FILE: board.sections.encode()} if board.sections else {}
     settings, named = board.to_json(), options.board_spec
     if board.mhz:
@@ -121,7 +121,7 @@ def describe_board(target: api.Target, options: api.Options) -> api.Board:
     return api.Board(settings, files, board.notices, review, board.mhz)
 
 
-def _overflow(board: Board, options: api.Options, ram: int, flash: int) -> Iterator[str]:
+def _overflow(board: VelaBoard, options: api.Options, ram: int, flash: int) -> Iterator[str]:
     """In the modes that share SRAM, its size is only a goal to Vela. A budget says what the user's chip really has."""
     needed = ram + flash if board.sram_only else ram
     if board.shared_bytes is None or needed <= board.shared_bytes:

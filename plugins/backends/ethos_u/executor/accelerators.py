@@ -8,7 +8,7 @@ TABLE_BYTES = 2048  # Look-up tables take the end of the internal memory.
 
 
 @dataclass(frozen=True)
-class Accelerator:
+class Configuration:
     family: str
     macs: int
     internal_bytes: int  # What DMA can address inside the NPU.
@@ -31,21 +31,21 @@ class Accelerator:
 
 _FAMILIES = ("u55", "u65", "u85")  # By product number.
 _ACCELERATORS = (
-    Accelerator("u55", 32, 16 << 10),
-    Accelerator("u55", 64, 16 << 10),
-    Accelerator("u55", 128, 24 << 10),
-    Accelerator("u55", 256, 48 << 10),
-    Accelerator("u65", 256, 48 << 10),
-    Accelerator("u65", 512, 48 << 10, weight_streams=2),
-    Accelerator("u85", 128, TABLE_BYTES),
-    Accelerator("u85", 256, TABLE_BYTES),
-    Accelerator("u85", 512, TABLE_BYTES, weight_streams=2),
-    Accelerator("u85", 1024, TABLE_BYTES, weight_streams=4),
-    Accelerator("u85", 2048, TABLE_BYTES, weight_streams=4),
+    Configuration("u55", 32, 16 << 10),
+    Configuration("u55", 64, 16 << 10),
+    Configuration("u55", 128, 24 << 10),
+    Configuration("u55", 256, 48 << 10),
+    Configuration("u65", 256, 48 << 10),
+    Configuration("u65", 512, 48 << 10, weight_streams=2),
+    Configuration("u85", 128, TABLE_BYTES),
+    Configuration("u85", 256, TABLE_BYTES),
+    Configuration("u85", 512, TABLE_BYTES, weight_streams=2),
+    Configuration("u85", 1024, TABLE_BYTES, weight_streams=4),
+    Configuration("u85", 2048, TABLE_BYTES, weight_streams=4),
 )
 
 
-def configured(word: int) -> Accelerator:
+def configured(word: int) -> Configuration:
     """The accelerator whose CONFIG register holds this word."""
     product, macs = word >> 28, 1 << (word & 15)
     for accelerator in _ACCELERATORS:

@@ -4,7 +4,7 @@ import struct
 from typing import NamedTuple
 
 from . import accelerators, registers
-from .accelerators import Accelerator
+from .accelerators import Configuration
 from .errors import StreamError
 from .registers import bits
 
@@ -13,14 +13,14 @@ _CONFIGURATION, _COMMANDS, _FILLER = 1, 2, 5  # The driver's actions, as in Vela
 _NEWER_HEADER = struct.Struct("<20xI16x2I16x")  # Its entry's length, and the words of the configuration.
 
 
-class Operation(NamedTuple):
+class NpuOperation(NamedTuple):
     kind: str
     parameter: int
     changes: dict[str, int]  # The registers that were set since the operation before.
     waits: tuple[tuple[int, int], ...] = ()  # Since then too: each one's command and count.
 
 
-def parse(payload: bytes) -> tuple[Accelerator, list[Operation]]:
+def parse(payload: bytes) -> tuple[Configuration, list[NpuOperation]]:
     accelerator, words = unframed(as_cop1(payload))
     return accelerator, _operations(words, accelerator)
 
@@ -39,7 +39,7 @@ def announced(words: int) -> bytes:
     return struct.pack("<I", (words & 0xFFFF) << 16 | bits(words, 16, 8) << 8 | _COMMANDS)
 
 
-def unframed(payload: bytes) -> tuple[Accelerator, tuple[int, ...]]:
+def unframed(payload: bytes) -> tuple[Configuration, tuple[int, ...]]:
     """The words that follow the header."""
     if not payload.startswith(_MAGIC):
         raise StreamError("the command stream does not start with COP1")
@@ -68,10 +68,10 @@ def unframed(payload: bytes) -> tuple[Accelerator, tuple[int, ...]]:
     raise StreamError("the command stream is cut short within its header")
 
 
-def _operations(commands: tuple[int, ...], accelerator: Accelerator) -> list[Operation]:
+def _operations(commands: tuple[int, ...], accelerator: Configuration) -> list[NpuOperation]:
     names = registers.U85_REGISTERS if accelerator.is_u85 else registers.U55_REGISTERS
     kinds = registers.U85_OPERATIONS if accelerator.is_u85 else registers.U55_OPERATIONS
-    operations: list[Operation] = []
+    operations: list[NpuOperation] = []
     changes: dict[str, int] = {}
     waits: list[tuple[int, int]] = []
     words = iter(commands)
@@ -80,7 +80,7 @@ def _operations(commands: tuple[int, ...], accelerator: Accelerator) -> list[Ope
         if code in names:
             changes[names[code]] = parameter << 32 | next(words, 0) if code & registers.PAYLOAD else parameter
         elif code in kinds:
-            operations.append(Operation(kinds[code], parameter, changes, tuple(waits)))
+            operations.append(NpuOperation(kinds[code], parameter, changes, tuple(waits)))
             changes, waits = {}, []
         elif code in (registers.DMA_WAIT, registers.KERNEL_WAIT):
             waits.append((code, bits(parameter, 0, 4)))

@@ -11,7 +11,7 @@ from .memory import Integers
 from .registers import WEIGHT_STREAMS, bits
 from .weight_order import Order, u55_order, u85_order
 from .weights import Weights
-from .windows import Kernel, padded_input
+from .windows import KernelAxes, padded_input
 
 _PATCH_ELEMENTS = 1 << 20  # How much of an unrolled input (im2col) is held at once.
 _MICROBLOCK_AREAS = {0: 1, 1: 2, 2: 4, 3: 4, 4: 8, 5: 16}
@@ -19,7 +19,7 @@ _MICROBLOCK_AREAS = {0: 1, 1: 2, 2: 4, 3: 4, 4: 8, 5: 16}
 
 def convolve(machine: Machine, parameter: int) -> None:
     has_computed_weights = known({0: False, 1: True} if machine.accelerator.is_u85 else {0: False}, parameter, "mode")
-    kernel, depth = Kernel.of(machine), machine.registers["IFM_DEPTH_M1"] + 1
+    kernel, depth = KernelAxes.of(machine), machine.registers["IFM_DEPTH_M1"] + 1
     values = _input(machine, kernel, depth)
     if has_computed_weights:
         output.accumulate(machine, _matrix_product(machine, kernel, values))
@@ -40,7 +40,7 @@ def convolve(machine: Machine, parameter: int) -> None:
 
 def convolve_depthwise(machine: Machine, parameter: int) -> None:
     known({0: None}, parameter, "mode")
-    kernel = Kernel.of(machine)
+    kernel = KernelAxes.of(machine)
     values = _input(machine, kernel, feature_maps.output_shape(machine)[2])
     weights = stored_weights(machine, is_depthwise=True)
     dtype = _exact_float(_peak(values) * weights.gain)
@@ -49,13 +49,13 @@ def convolve_depthwise(machine: Machine, parameter: int) -> None:
     output.accumulate(machine, sums.astype(np.int64))
 
 
-def _input(machine: Machine, kernel: Kernel, depth: int) -> Integers:
+def _input(machine: Machine, kernel: KernelAxes, depth: int) -> Integers:
     if (dtype := feature_maps.element_type(machine, "IFM")).itemsize > 2:
         raise StreamError(f"it cannot take {dtype}")
     return padded_input(machine, kernel, depth)
 
 
-def _matrix_product(machine: Machine, kernel: Kernel, values: Integers) -> Integers:
+def _matrix_product(machine: Machine, kernel: KernelAxes, values: Integers) -> Integers:
     """IFM2 holds the weights, as one row of outputs by inputs."""
     if kernel.y.span > 1 or kernel.x.span > 1:
         raise StreamError("weights from IFM2 need a kernel of 1x1")
@@ -96,7 +96,7 @@ def stored_weights(machine: Machine, is_depthwise: bool) -> Weights:
 
 def weight_order(machine: Machine, is_depthwise: bool) -> Order:
     registers, accelerator = machine.registers, machine.accelerator
-    kernel, inputs = Kernel.of(machine), 1 if is_depthwise else registers["IFM_DEPTH_M1"] + 1
+    kernel, inputs = KernelAxes.of(machine), 1 if is_depthwise else registers["IFM_DEPTH_M1"] + 1
     is_kernel_first = bits(registers["KERNEL_STRIDE"], 2)
     traversal = "depthwise" if is_depthwise else "kernel-first" if is_kernel_first else "depth-first"
     is_wide = feature_maps.element_type(machine, "IFM").itemsize == 2

@@ -45,7 +45,7 @@ class Bits:
         return word & (1 << count) - 1
 
 
-class Code(NamedTuple):
+class GolombCode(NamedTuple):
     """How one slice codes its weights, or its runs of zeros."""
 
     symbols: int
@@ -55,15 +55,15 @@ class Code(NamedTuple):
     has_quotients: bool = True
 
     @classmethod
-    def of_weights(cls, symbols: int, width: int, is_truncated: bool) -> "Code":
+    def of_weights(cls, symbols: int, width: int, is_truncated: bool) -> "GolombCode":
         return cls(symbols, width, _NEVER if is_truncated else 2, _CHUNK)
 
     @classmethod
-    def of_plain_weights(cls, symbols: int, width: int) -> "Code":
+    def of_plain_weights(cls, symbols: int, width: int) -> "GolombCode":
         return cls(symbols, width, _NEVER, _CHUNK if width <= 5 else 8, has_quotients=False)
 
     @classmethod
-    def of_runs(cls, symbols: int, width: int) -> "Code":
+    def of_runs(cls, symbols: int, width: int) -> "GolombCode":
         return cls(symbols, width, 1, _CHUNK if width < 3 else 8)
 
 
@@ -75,7 +75,7 @@ class Chunks:
         self.remainders: list[int] = []  # Where each chunk's remainders start.
         self._slices: list[tuple[int, ...]] = []
 
-    def end_slice(self, code: Code) -> None:
+    def end_slice(self, code: GolombCode) -> None:
         self._slices.append((len(self.quotients), *code))
 
     def symbols(self, bits: Bits) -> Integers:
@@ -108,7 +108,7 @@ class Chunks:
         return real
 
 
-def find(bits: Bits, code: Code, chunks: Chunks) -> None:
+def find(bits: Bits, code: GolombCode, chunks: Chunks) -> None:
     """Step over a slice without zero runs. Most of the time for decoding is spent here."""
     words, at, left, width = bits.words, bits.at, code.symbols, code.width
     quotients, remainders = chunks.quotients, chunks.remainders
@@ -135,7 +135,7 @@ def find(bits: Bits, code: Code, chunks: Chunks) -> None:
     chunks.end_slice(code)
 
 
-def find_alternating(bits: Bits, code: Code, weights: Chunks, run_code: Code, runs: Chunks) -> None:
+def find_alternating(bits: Bits, code: GolombCode, weights: Chunks, run_code: GolombCode, runs: Chunks) -> None:
     """Step over a slice of weights and zero runs. Whichever is too far ahead of the other sits a turn out."""
     words, at = bits.words, bits.at
     count, width, carry, digits, has_quotients = code

@@ -9,7 +9,7 @@ from contextlib import suppress
 
 import numpy as np
 
-from .commands import Operation
+from .commands import NpuOperation
 from .errors import StreamError
 from .machine import Machine
 from .memory import Touch
@@ -28,7 +28,7 @@ class Hazards:
         self._last = Registers()  # Of the latest kernel.
         self._in_chain = False
 
-    def check(self, operation: Operation, touches: list[Touch]) -> None:
+    def check(self, operation: NpuOperation, touches: list[Touch]) -> None:
         """Call it after each operation, with the memory that this touched."""
         for code, count in operation.waits:
             queue = self._transfers if code == DMA_WAIT else self._kernels

@@ -2,16 +2,16 @@
 
 from dataclasses import dataclass, field
 
-from .accelerators import Accelerator
-from .memory import Integers, Memory
+from .accelerators import Configuration
+from .memory import Integers, Regions
 from .registers import Registers
 from .weights import WeightCache
 
 
 @dataclass
 class Machine:
-    accelerator: Accelerator
-    memory: Memory
+    accelerator: Configuration
+    memory: Regions
     weights: WeightCache
     registers: Registers = field(default_factory=Registers)
     # The U85 can pass values from one operation to the next in two ways that bypass memory.

@@ -22,7 +22,7 @@ class Touch(NamedTuple):
     writes: bool
 
 
-class Memory:
+class Regions:
     """Each region has a row for each sample, or one row for all."""
 
     def __init__(self, regions: Mapping[int, NDArray[np.uint8]], internal_bytes: int) -> None:

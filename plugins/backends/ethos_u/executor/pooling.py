@@ -8,7 +8,7 @@ from . import feature_maps, output
 from .errors import StreamError, known
 from .machine import Machine
 from .memory import Integers
-from .windows import Kernel, padded_input
+from .windows import KernelAxes, padded_input
 
 _U55_MODES = {0: "max", 1: "average", 2: "reduce_sum"}
 _U85_MODES = {**_U55_MODES, 3: "sum", 4: "none", 5: "min", 6: "argmax_x", 7: "argmax_y"}
@@ -18,7 +18,7 @@ _LOWEST, _HIGHEST = -(1 << 31), (1 << 31) - 1  # Padding that never wins.
 def pool(machine: Machine, parameter: int) -> None:
     is_u85 = machine.accelerator.is_u85
     mode = known(_U85_MODES if is_u85 else _U55_MODES, parameter, "pooling mode")
-    kernel, shape = Kernel.of(machine), feature_maps.output_shape(machine)
+    kernel, shape = KernelAxes.of(machine), feature_maps.output_shape(machine)
     depth = shape[2]
     if feature_maps.element_type(machine, "IFM").itemsize > 4:
         raise StreamError("it cannot take 64 bits")
@@ -47,7 +47,7 @@ def pool(machine: Machine, parameter: int) -> None:
             output.accumulate(machine, _sum(kernel, padded_input(machine, kernel, depth)))
 
 
-def _reduced(kernel: Kernel, values: Integers, combine: Callable[..., Integers]) -> Integers:
+def _reduced(kernel: KernelAxes, values: Integers, combine: Callable[..., Integers]) -> Integers:
     """Reduce each window: first its rows, then its columns."""
     for axis in kernel:
         last = (axis.outputs - 1) * axis.stride
@@ -58,12 +58,12 @@ def _reduced(kernel: Kernel, values: Integers, combine: Callable[..., Integers])
     return values
 
 
-def _sum(kernel: Kernel, values: Integers) -> Integers:
+def _sum(kernel: KernelAxes, values: Integers) -> Integers:
     is_copy = kernel.y.span == kernel.x.span == 1
     return _reduced(kernel, values if is_copy else values.astype(np.int64, copy=False), np.add)
 
 
-def _mean(kernel: Kernel, values: Integers) -> Integers:
+def _mean(kernel: KernelAxes, values: Integers) -> Integers:
     """Over the cells that are not padding, with halves rounded away from zero."""
     sums = _sum(kernel, values)
     counts = np.maximum(np.outer(kernel.y.real_cells(), kernel.x.real_cells()), 1)[..., None]
@@ -71,7 +71,7 @@ def _mean(kernel: Kernel, values: Integers) -> Integers:
     return means
 
 
-def _sum_of_channels(machine: Machine, kernel: Kernel, outputs: int) -> Integers:
+def _sum_of_channels(machine: Machine, kernel: KernelAxes, outputs: int) -> Integers:
     if outputs != 1:
         raise StreamError(f"a sum over channels has one output channel, not {outputs}")
     depth = machine.registers["IFM_DEPTH_M1"] + 1
@@ -83,7 +83,7 @@ def _sum_of_channels(machine: Machine, kernel: Kernel, outputs: int) -> Integers
     return _sum(kernel, sums - depth * feature_maps.zero_point(machine, "IFM"))
 
 
-def _argmax(machine: Machine, kernel: Kernel, depth: int, axis: str) -> Integers:
+def _argmax(machine: Machine, kernel: KernelAxes, depth: int, axis: str) -> Integers:
     """The first maximum's index, in the accumulator's upper half."""
     if (kernel.y if axis == "x" else kernel.x).span > 1:
         raise StreamError(f"an argmax along {axis} has a kernel that also spans the other axis")

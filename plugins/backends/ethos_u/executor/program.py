@@ -12,7 +12,7 @@ from .elementwise import elementwise
 from .errors import StreamError
 from .hazards import Hazards
 from .machine import Machine
-from .memory import Memory
+from .memory import Regions
 from .pooling import pool
 from .resize import resize
 from .weights import WeightCache
@@ -38,7 +38,7 @@ class CommandStream:
 
     def run(self, regions: Mapping[int, NDArray[np.uint8]]) -> None:
         """Execute in place. Regions are contiguous arrays of [samples, bytes]. The weights, region 0, have one row."""
-        machine = Machine(self._accelerator, Memory(regions, self._accelerator.internal_bytes), self._weights)
+        machine = Machine(self._accelerator, Regions(regions, self._accelerator.internal_bytes), self._weights)
         self._weights.start_run()
         hazards = Hazards(machine)
         for index, operation in enumerate(self._operations):

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from .errors import StreamError
-from .golomb import Bits, Chunks, Code, find, find_alternating
+from .golomb import Bits, Chunks, GolombCode, find, find_alternating
 from .memory import Integers
 
 _NO_ZERO_RUNS, _END = 6, 7  # In place of the width of the zero runs' remainders.
@@ -89,11 +89,11 @@ def _batches(bits: Bits) -> Iterator[_Batch]:
         if is_new or not batch.size:
             batch.palettes[batch.size] = palette
         if width == _UNCOMPRESSED:
-            code = Code.of_plain_weights(count, plain_width)
+            code = GolombCode.of_plain_weights(count, plain_width)
         else:
-            code = Code.of_weights(count, width, bool(is_truncated))
+            code = GolombCode.of_weights(count, width, bool(is_truncated))
         if has_runs:  # A run follows each weight, and with a new palette one comes first.
-            find_alternating(bits, code, batch.weights, Code.of_runs(count + is_new, run_width), batch.runs)
+            find_alternating(bits, code, batch.weights, GolombCode.of_runs(count + is_new, run_width), batch.runs)
             batch.gaps.append(range(batch.size + 1 - is_new, batch.size + 1 + count))
         else:
             find(bits, code, batch.weights)

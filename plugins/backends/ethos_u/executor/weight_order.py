@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .accelerators import Accelerator
+from .accelerators import Configuration
 from .errors import StreamError
 from .memory import Integers
 
@@ -100,7 +100,7 @@ class Order(NamedTuple):
 
 
 def u55_order(
-    accelerator: Accelerator, traversal: str, is_wide: bool, inputs: int, kernel: Pair, dilation: Pair
+    accelerator: Configuration, traversal: str, is_wide: bool, inputs: int, kernel: Pair, dilation: Pair
 ) -> Order:
     if traversal == "depthwise":
         block, group, step, round_to = 1, 1, 1, 4
@@ -115,7 +115,7 @@ def u55_order(
 
 
 def u85_order(
-    accelerator: Accelerator,
+    accelerator: Configuration,
     traversal: str,
     is_wide: bool,
     inputs: int,

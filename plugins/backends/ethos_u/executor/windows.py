@@ -45,12 +45,12 @@ class Axis(NamedTuple):
         return count
 
 
-class Kernel(NamedTuple):
+class KernelAxes(NamedTuple):
     y: Axis
     x: Axis
 
     @classmethod
-    def of(cls, machine: Machine) -> "Kernel":
+    def of(cls, machine: Machine) -> "KernelAxes":
         registers = machine.registers
         height, width, _ = feature_maps.output_shape(machine)
         word = registers["KERNEL_STRIDE"]
@@ -78,7 +78,7 @@ class Kernel(NamedTuple):
         return as_strided(padded, shape, strides, writeable=False)
 
 
-def padded_input(machine: Machine, kernel: Kernel, depth: int, padding: int = 0) -> Integers:
+def padded_input(machine: Machine, kernel: KernelAxes, depth: int, padding: int = 0) -> Integers:
     """The IFM less its zero point, upscaled and padded."""
     y, x = kernel
     upscaling = known(_UPSCALING, machine.registers["IFM_UPSCALE"], "upscaling mode")

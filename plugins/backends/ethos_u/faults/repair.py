@@ -6,11 +6,11 @@ from functools import partial
 
 from armpipe import api
 
-from ..board import Board
+from ..board import VelaBoard
 from ..executor import StreamError, run_archive
 from ..resident import IN_SRAM
 from ..tune.search import compiled, fitted, lay_out
-from ..vela.compiler import Stream
+from ..vela.compiler import VelaResult
 from ..vela.process import VelaError
 from ..vela.source import Source
 from .fences import Alike, with_fences
@@ -60,16 +60,16 @@ class _Bench:
     """Compiles and executes parts of one graph, on the values that one sample gives its tensors."""
 
     def __init__(self, job: api.Job, graph: api.Graph, inputs: Sequence[api.Array]) -> None:
-        self._job, self._board = job, Board.choose(job.target, job.options)
+        self._job, self._board = job, VelaBoard.choose(job.target, job.options)
         stored, given = stored_tensors(graph), [x[None] for x in inputs]
         values = job.evaluate(api.Graph(graph.inputs, stored), given)
         self._values = dict(zip((*graph.inputs, *stored), (*given, *values), strict=True))
 
-    def compile(self, graph: api.Graph, flags: Flags) -> tuple[Source, Stream]:
+    def compile(self, graph: api.Graph, flags: Flags) -> tuple[Source, VelaResult]:
         source = Source.of(graph, self._job)
         return source, fitted(source, self._board, flags)
 
-    def agrees(self, part: api.Graph, source: Source, stream: Stream) -> bool:
+    def agrees(self, part: api.Graph, source: Source, stream: VelaResult) -> bool:
         read = {x for node in source.graph.nodes() for x in node.inputs}
         inputs = [self._values[x] for x, port in zip(part.inputs, source.graph.inputs, strict=True) if port in read]
         try:

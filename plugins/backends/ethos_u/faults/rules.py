@@ -233,7 +233,7 @@ def partial_reduction(node: api.Node, users: Users) -> Iterator[Edge]:
 
 
 @dataclass(frozen=True)
-class Rule:
+class FaultRule:
     ops: tuple[str, ...]
     edges: Callable[[api.Node, Users], Iterator[Edge]]
     targets: tuple[str, ...]
@@ -241,24 +241,24 @@ class Rule:
 
 
 RULES = [
-    Rule(("tosa.MATMUL",), sliced_product, SMALL_NPUS),
-    Rule(("tosa.MATMUL",), joined_product, SMALL_NPUS),
-    Rule(("tosa.MATMUL",), sliced_copy, SMALL_NPUS),
-    Rule((*CONVOLUTIONS, *POOLS), sliced_window, EVERY_NPU),
-    Rule((*EXTREMES, "tosa.ARGMAX"), reshaped_reduction, EVERY_NPU),
-    Rule(CONVOLUTIONS, padding_with_code_zero, EVERY_NPU),
-    Rule((RESCALE,), widened_extreme, (api.U85,)),
-    Rule(("tosa.SELECT",), reshaped_choice, (api.U85,)),
-    Rule((RESCALE,), partial_rescale, SMALL_NPUS),
-    Rule((RESCALE,), widened_copy, SMALL_NPUS),
-    Rule((*EXTREMES, "tosa.REDUCE_SUM", "tosa.ARGMAX"), partial_reduction, EVERY_NPU),
-    Rule((RESHAPE,), slice_in_another_rank, EVERY_NPU),
-    Rule(("tosa.MUL", "tosa.ADD", "tosa.SUB", "tosa.MAXIMUM", "tosa.MINIMUM"), broadcast_slice, (api.U85,)),
-    Rule((RESHAPE,), rescale_in_parts, EVERY_NPU),
-    Rule((RESCALE,), rescale_in_two_shapes, EVERY_NPU),
-    Rule((RESHAPE,), reshaped_port, EVERY_NPU),
-    Rule((RESCALE,), rescale_between_joins, EVERY_NPU),
-    Rule(("tosa.TABLE",), transposed_table, (api.U55,), most_macs=64),
+    FaultRule(("tosa.MATMUL",), sliced_product, SMALL_NPUS),
+    FaultRule(("tosa.MATMUL",), joined_product, SMALL_NPUS),
+    FaultRule(("tosa.MATMUL",), sliced_copy, SMALL_NPUS),
+    FaultRule((*CONVOLUTIONS, *POOLS), sliced_window, EVERY_NPU),
+    FaultRule((*EXTREMES, "tosa.ARGMAX"), reshaped_reduction, EVERY_NPU),
+    FaultRule(CONVOLUTIONS, padding_with_code_zero, EVERY_NPU),
+    FaultRule((RESCALE,), widened_extreme, (api.U85,)),
+    FaultRule(("tosa.SELECT",), reshaped_choice, (api.U85,)),
+    FaultRule((RESCALE,), partial_rescale, SMALL_NPUS),
+    FaultRule((RESCALE,), widened_copy, SMALL_NPUS),
+    FaultRule((*EXTREMES, "tosa.REDUCE_SUM", "tosa.ARGMAX"), partial_reduction, EVERY_NPU),
+    FaultRule((RESHAPE,), slice_in_another_rank, EVERY_NPU),
+    FaultRule(("tosa.MUL", "tosa.ADD", "tosa.SUB", "tosa.MAXIMUM", "tosa.MINIMUM"), broadcast_slice, (api.U85,)),
+    FaultRule((RESHAPE,), rescale_in_parts, EVERY_NPU),
+    FaultRule((RESCALE,), rescale_in_two_shapes, EVERY_NPU),
+    FaultRule((RESHAPE,), reshaped_port, EVERY_NPU),
+    FaultRule((RESCALE,), rescale_between_joins, EVERY_NPU),
+    FaultRule(("tosa.TABLE",), transposed_table, (api.U55,), most_macs=64),
 ]
 
 

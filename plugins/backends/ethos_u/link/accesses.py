@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from ..executor.registers import WEIGHT_STREAMS, Registers, bits
 from ..hardware import BRICK
-from .editing import EditedStream, Operation
+from .editing import EditedOperation, EditedStream
 
 _SCALAR = 8  # As the U85's broadcast mode.
 _UNARY = {5, 6, 7, 36}  # Elementwise modes.
@@ -16,7 +16,7 @@ _POOL_OF_NOTHING, _FROM_IFM2 = 4, 2
 class Access:
     """A span that holds all that is touched through one address."""
 
-    operation: Operation
+    operation: EditedOperation
     name: str  # Such as IFM2 or DMA0_SRC.
     selector: str  # The register that has its region in the low bits.
     bases: tuple[str, ...]  # The registers that hold its addresses.
@@ -38,7 +38,7 @@ class Access:
         changes |= {base: bits(registers[base] + distance, 0, 40) for base in self.bases}  # An unused tile may wrap.
 
 
-def accesses(stream: EditedStream, operation: Operation) -> list[Access]:
+def accesses(stream: EditedStream, operation: EditedOperation) -> list[Access]:
     if operation.kind == "DMA":
         return list(_of_transfer(operation, stream.accelerator.is_u85))
     names = [
@@ -47,11 +47,11 @@ def accesses(stream: EditedStream, operation: Operation) -> list[Access]:
     return [*(_of_feature_map(operation, name) for name in names), *_of_weights(operation)]
 
 
-def has_weights(operation: Operation) -> bool:
+def has_weights(operation: EditedOperation) -> bool:
     return operation.kind in ("CONV", "DEPTHWISE") and not operation.parameter
 
 
-def _feature_maps(operation: Operation, is_u85: bool) -> Iterator[str]:
+def _feature_maps(operation: EditedOperation, is_u85: bool) -> Iterator[str]:
     registers, kind, mode = operation.registers, operation.kind, operation.parameter
     if kind == "ELEMENTWISE":
         is_scalar = registers["IFM2_BROADCAST"] == _SCALAR if is_u85 else bits(registers["IFM2_BROADCAST"], 7)
@@ -63,7 +63,7 @@ def _feature_maps(operation: Operation, is_u85: bool) -> Iterator[str]:
     return (name for name, is_used in zip(("IFM", "IFM2", "OFM"), used, strict=True) if is_used)
 
 
-def _of_feature_map(operation: Operation, name: str) -> Access:
+def _of_feature_map(operation: EditedOperation, name: str) -> Access:
     """The first tile is as large as the map, unless there are several."""
     registers = operation.registers
     precision = registers[f"{name}_PRECISION"]
@@ -84,7 +84,7 @@ def _of_feature_map(operation: Operation, name: str) -> Access:
     return Access(operation, name, f"{name}_REGION", tiles, start, stop, (size, down, across) if is_plain else ())
 
 
-def _of_weights(operation: Operation) -> Iterator[Access]:
+def _of_weights(operation: EditedOperation) -> Iterator[Access]:
     registers = operation.registers
     has_records = operation.kind in ("CONV", "DEPTHWISE", "POOL") and not bits(registers["OFM_PRECISION"], 8)
     for name in (*WEIGHT_STREAMS * has_weights(operation), *("SCALE", "SCALE1") * has_records):
@@ -93,7 +93,7 @@ def _of_weights(operation: Operation) -> Iterator[Access]:
             yield Access(operation, name, f"{name.rstrip('123')}_REGION", (base,), start, start + length)
 
 
-def _of_transfer(operation: Operation, is_u85: bool) -> Iterator[Access]:
+def _of_transfer(operation: EditedOperation, is_u85: bool) -> Iterator[Access]:
     registers = operation.registers
     planes, rows = _planes_and_rows(registers, is_u85)
     for name in ("DMA0_SRC", "DMA0_DST"):

@@ -8,7 +8,7 @@ from ..executor.registers import DMA_WAIT, KERNEL_WAIT, PAYLOAD, Registers, bits
 
 
 @dataclass(eq=False)
-class Operation:
+class EditedOperation:
     kind: str
     parameter: int
     registers: Registers  # All of them, as Vela left them for this operation.
@@ -28,7 +28,7 @@ class EditedStream:
         names = registers.U85_REGISTERS if is_u85 else registers.U55_REGISTERS
         kinds = registers.U85_OPERATIONS if is_u85 else registers.U55_OPERATIONS
         self._codes = {name: code for code, name in names.items()}
-        self.operations: list[Operation] = []
+        self.operations: list[EditedOperation] = []
         held, since, remaining = Registers(), list[str | int](), iter(words)
         offset = -4
         for word in remaining:
@@ -39,18 +39,18 @@ class EditedStream:
                 held[names[code]] = parameter << 32 | next(remaining) if code & PAYLOAD else parameter
                 offset += 4 * bool(code & PAYLOAD)
             elif code in kinds:
-                self.operations.append(Operation(kinds[code], parameter, Registers(held), since, offset))
+                self.operations.append(EditedOperation(kinds[code], parameter, Registers(held), since, offset))
                 since = []
         self._ending = [word for word in since if isinstance(word, int)]
 
-    def is_chained(self, operation: Operation, name: str) -> bool:
+    def is_chained(self, operation: EditedOperation, name: str) -> bool:
         """Whether a feature map passes between two operations of a U85 without memory."""
         is_kernel = self.accelerator.is_u85 and operation.kind != "DMA"
         return is_kernel and bits(operation.registers[f"{name}_PRECISION"], 14, 2) == 2
 
-    def chains(self) -> list[list[Operation]]:
+    def chains(self) -> list[list[EditedOperation]]:
         """The operations, in the groups that run as one."""
-        chains: list[list[Operation]] = []
+        chains: list[list[EditedOperation]] = []
         is_open = False
         for operation in self.operations:
             if not is_open:

@@ -29,12 +29,12 @@ def link(
     archives = [read(partition.files["stream"]) for partition in partitions]
     streams = [EditedStream(archive.commands) for archive in archives]
     weights = pooled(streams, [archive.weights for archive in archives])
-    layouts = list(map(_Layout, partitions, archives, streams, state))
+    layouts = list(map(_PortLayout, partitions, archives, streams, state))
     start = max(layout.size for layout in layouts)
     return [{"linked": layout.archive(start, state_bytes), "weights": weights} for layout in layouts]
 
 
-class _Layout:
+class _PortLayout:
     """Where one stream's ports go."""
 
     def __init__(self, partition: api.Partition, raw: Contents, stream: EditedStream, state: Mapping[str, int]) -> None:

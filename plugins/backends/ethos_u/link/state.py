@@ -4,10 +4,10 @@ from collections.abc import Mapping, Sequence
 
 from ..executor.registers import bits
 from .accesses import Access
-from .editing import Operation
+from .editing import EditedOperation
 
 _TRIFLE = 16  # Bytes.
-Chain = Sequence[Operation]
+Chain = Sequence[EditedOperation]
 
 
 def overlay(chains: Sequence[Chain], reads: Sequence[Access], writes: Sequence[Access], distance: int) -> bool:
@@ -34,7 +34,7 @@ def overlay(chains: Sequence[Chain], reads: Sequence[Access], writes: Sequence[A
     return True
 
 
-def _is_pointwise(operation: Operation) -> bool:
+def _is_pointwise(operation: EditedOperation) -> bool:
     """Whether each element is read just before the same one is written, as where Vela itself reuses an input."""
     registers = operation.registers
     window = ("KERNEL_WIDTH_M1", "KERNEL_HEIGHT_M1", "IFM_UPSCALE", "IFM_PAD_TOP", "IFM_PAD_LEFT")

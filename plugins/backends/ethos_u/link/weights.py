@@ -10,11 +10,11 @@ import numpy as np
 from ..executor.convolution import stored_weights, weight_order
 from ..executor.errors import StreamError
 from ..executor.machine import Machine
-from ..executor.memory import WEIGHTS, Memory
+from ..executor.memory import WEIGHTS, Regions
 from ..executor.registers import WEIGHT_STREAMS, bits
 from ..executor.weights import WeightCache
 from .accesses import Access, accesses, has_weights
-from .editing import EditedStream, Operation
+from .editing import EditedOperation, EditedStream
 
 ALIGNMENT = 16
 _MOST_OVERSHOOT = 1 << 24  # Bytes. A span is a bound, so it may end past the constants, but not this far.
@@ -71,8 +71,8 @@ def blocks(reads: Sequence[Access]) -> list[tuple[int, int, list[Access]]]:
 class _Layer:
     """A convolution that reads its weights where they are stored."""
 
-    chain: list[Operation]  # It comes first.
-    following: list[Operation]  # The next chain.
+    chain: list[EditedOperation]  # It comes first.
+    following: list[EditedOperation]  # The next chain.
     machine: Machine
 
     @property
@@ -92,7 +92,7 @@ class _Layer:
 
 
 def _layers(stream: EditedStream, weights: bytes) -> list[_Layer]:
-    memory, cache = Memory({WEIGHTS: np.frombuffer(weights, np.uint8)[None]}, 0), WeightCache()
+    memory, cache = Regions({WEIGHTS: np.frombuffer(weights, np.uint8)[None]}, 0), WeightCache()
     memory.largest = 1 << 40  # No feature map is touched.
     chains = [kernels for chain in stream.chains() if (kernels := [each for each in chain if each.kind != "DMA"])]
     layers = []
@@ -107,7 +107,7 @@ def _layers(stream: EditedStream, weights: bytes) -> list[_Layer]:
     return layers
 
 
-def _borrowed(layers: Sequence[_Layer]) -> dict[Operation, Operation]:
+def _borrowed(layers: Sequence[_Layer]) -> dict[EditedOperation, EditedOperation]:
     """For each layer that can do so, the one whose encoding of the same weights it now reads.
 
     Vela orders weights by the depth of the layer's output block, which is the greater the fewer positions there are.

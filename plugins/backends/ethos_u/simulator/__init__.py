@@ -9,7 +9,7 @@ from armpipe import api
 
 from ..hardware import ACCELERATORS
 from .image import build_image, find_driver
-from .npu import Npu, run_to_exit
+from .npu import SimulatedNpu, run_to_exit
 from .qemu import booted
 from .tools import Deadline, require_tools
 
@@ -35,7 +35,9 @@ def simulate(
     with tempfile.TemporaryDirectory(prefix="armpipe-simulate-") as scratch:
         folder = Path(scratch)
         with booted(build_image(files, driver, folder, deadline), folder, deadline) as machine:
-            outcome = Npu(machine, accelerator, firmware.driver).serve() if accelerator else run_to_exit(machine)
+            outcome = (
+                SimulatedNpu(machine, accelerator, firmware.driver).serve() if accelerator else run_to_exit(machine)
+            )
             log = machine.console().splitlines()
     if outcome.status:
         cause = _FAILURES.get(outcome.status, f"the firmware exited with {outcome.status}")

@@ -18,20 +18,20 @@ _SHOWN_LINES = 10
 
 
 @dataclass(frozen=True)
-class Driver:
+class DriverSources:
     description: str
     folders: tuple[Path, ...]  # Of its headers.
     sources: tuple[Path, ...]
     macros: Mapping[str, object]
 
 
-def find_driver(checkout: Path | None, accelerator: Accelerator, wiring: Mapping[str, int]) -> Driver:
+def find_driver(checkout: Path | None, accelerator: Accelerator, wiring: Mapping[str, int]) -> DriverSources:
     """Arm's core driver in that checkout, or the stand-in."""
     architecture = accelerator.architecture
     macros = {f"ETHOS{architecture.upper()}": 1, "ETHOSU_ARCH": architecture, "ETHOSU_MACS": accelerator.macs, **wiring}
     if checkout is None:
         stand_in = _HERE / "stand_in"
-        return Driver("armpipe's stand-in for Arm's driver", (stand_in,), (stand_in / "driver.c",), macros)
+        return DriverSources("armpipe's stand-in for Arm's driver", (stand_in,), (stand_in / "driver.c",), macros)
     root = checkout.expanduser().absolute()
     header = root / "include/ethosu_driver.h"
     if not (header.is_file() and (root / "src/ethosu_driver.c").is_file()):
@@ -47,10 +47,10 @@ def find_driver(checkout: Path | None, accelerator: Accelerator, wiring: Mapping
         if architecture in path.name or not re.search(r"_u\d\d", path.name)
     ]
     description = " ".join(filter(None, ("Arm's core driver", ".".join(version), f"in {checkout}")))
-    return Driver(description, (root / "include", root / "src"), tuple(sources), macros)
+    return DriverSources(description, (root / "include", root / "src"), tuple(sources), macros)
 
 
-def build_image(files: Mapping[str, bytes], driver: Driver | None, folder: Path, deadline: Deadline) -> Path:
+def build_image(files: Mapping[str, bytes], driver: DriverSources | None, folder: Path, deadline: Deadline) -> Path:
     """An ELF file in the folder that runs the self-test of `files`, which are the `c` format's."""
     name = _model_name(files)
     (folder / "model").mkdir()

@@ -18,7 +18,7 @@ from ..executor import CommandStream, StreamError
 from ..executor.memory import RESIDENT, WEIGHTS
 from ..hardware import Accelerator
 from ..link.accesses import extent
-from .qemu import LR, PC, Machine
+from .qemu import LR, PC, Qemu
 
 _BASE = 0x9F000000  # In DDR, past the end of link.ld and of what Arm's runners use.
 # Offsets and bits, the same in the driver's ethosu55_interface.h, ethosu65_interface.h and ethosu85_interface.h.
@@ -35,7 +35,7 @@ _EXIT, _CRASH = "_exit", "HardFault_Handler"
 
 
 @dataclass
-class Outcome:
+class Exit:
     """How a program ended."""
 
     status: int = 0  # Its exit code.
@@ -43,19 +43,19 @@ class Outcome:
     faults: list[str] = field(default_factory=list)  # Why the NPU failed any of them.
 
 
-class Npu:
+class SimulatedNpu:
     """`wiring` has the driver's values for the board. A job that chooses another port for a region fails."""
 
-    def __init__(self, machine: Machine, accelerator: Accelerator, wiring: Mapping[str, int]) -> None:
+    def __init__(self, machine: Qemu, accelerator: Accelerator, wiring: Mapping[str, int]) -> None:
         self._machine, self._accelerator, self._wiring = machine, accelerator, wiring
         self._driver = 0
         self._fast_memory = (0, 0)  # Each pair is an address and a size.
         self._payload = (0, 0)
         self._sizes: tuple[int, ...] = ()
 
-    def serve(self, until: str = _EXIT) -> Outcome:
+    def serve(self, until: str = _EXIT) -> Exit:
         """Run the firmware until it calls that function."""
-        machine, outcome = self._machine, Outcome()
+        machine, outcome = self._machine, Exit()
         for function in (_INIT, _INVOKE, _WAIT, _CRASH, until):
             machine.stop_at(function)
         interrupted: list[int] = []  # The registers of the code that waits while the handler runs.
@@ -90,7 +90,7 @@ class Npu:
         registers[1] = _BASE
         machine.set_registers(registers)
 
-    def _serve_job(self, outcome: Outcome) -> None:
+    def _serve_job(self, outcome: Exit) -> None:
         outcome.jobs += 1
         self._machine.set_word(_CMD, self._word(_CMD) & ~_START)
         try:
@@ -143,20 +143,20 @@ class Npu:
             machine.write(spans[region][0], memory[region].tobytes())
 
 
-def run_to_exit(machine: Machine) -> Outcome:
+def run_to_exit(machine: Qemu) -> Exit:
     """For firmware that needs no NPU."""
     machine.stop_at(_EXIT)
     machine.stop_at(_CRASH)
     if machine.resume() == _CRASH:
         raise _crashed(machine)
-    return Outcome(_exit_code(machine))
+    return Exit(_exit_code(machine))
 
 
-def _exit_code(machine: Machine) -> int:
+def _exit_code(machine: Qemu) -> int:
     return int(np.uint32(machine.arguments(1)[0]).astype(np.int32))
 
 
-def _crashed(machine: Machine) -> api.ArmpipeError:
+def _crashed(machine: Qemu) -> api.ArmpipeError:
     return api.ArmpipeError(f"the firmware crashed with a HardFault\n{machine.console()}".strip())
 
 

@@ -15,7 +15,7 @@ _CHUNK = 2000  # Bytes. QEMU's packets hold 4,096 hexadecimal digits.
 _CONSOLE, _LOG = "console.txt", "qemu.txt"
 
 
-class Machine:
+class Qemu:
     """A stopped machine. It runs only inside `resume`."""
 
     def __init__(self, process: api.Process, folder: Path, symbols: dict[str, int]) -> None:
@@ -102,7 +102,7 @@ class Machine:
 
 
 @contextmanager
-def booted(image: Path, folder: Path, deadline: Deadline, serial: str = f"file:{_CONSOLE}") -> Iterator[Machine]:
+def booted(image: Path, folder: Path, deadline: Deadline, serial: str = f"file:{_CONSOLE}") -> Iterator[Qemu]:
     """An ELF file on Arm's MPS3 AN547 board, at its first instruction. QEMU's files go in the folder."""
     _, listing = output([NM, "--defined-only", str(image.absolute())], folder, deadline)
     rows = (row for row in map(str.split, listing.splitlines()) if len(row) == 3 and len(row[1]) == 1)
@@ -110,4 +110,4 @@ def booted(image: Path, folder: Path, deadline: Deadline, serial: str = f"file:{
     command = [QEMU, "-machine", "mps3-an547", "-kernel", str(image.absolute()), "-S", "-gdb", "stdio"]
     command += ["-display", "none", "-monitor", "none", "-nic", "none", "-serial", serial]
     with (folder / _LOG).open("wb") as log, started(command, folder, deadline, stderr=log) as process:
-        yield Machine(process, folder, symbols)
+        yield Qemu(process, folder, symbols)

@@ -13,7 +13,7 @@ from operator import le
 
 from armpipe import api
 
-from ..board import Board
+from ..board import VelaBoard
 from ..board.named import SRAM_ONLY
 from ..executor.contents import read
 from ..faults.reduction import separated
@@ -21,7 +21,7 @@ from ..faults.rules import without_faults
 from ..resident import IN_SRAM, all_resident, partly_resident
 from ..vela.blame import blame
 from ..vela.charging import charged
-from ..vela.compiler import Stream, compile_tosa
+from ..vela.compiler import VelaResult, compile_tosa
 from ..vela.fragmentation import overshoots
 from ..vela.process import AT_ONCE, CacheOverflow, VelaError
 from ..vela.source import Source
@@ -45,7 +45,7 @@ _RAM_EXPONENT = {"speed": 0.04, "size": 20.0}
 class Candidate:
     graph: api.Graph
     source: Source
-    stream: Stream
+    stream: VelaResult
 
 
 def tune(job: api.Job) -> api.Compiled:
@@ -60,14 +60,14 @@ def lay_out(graph: api.Graph, job: api.Job) -> Source:
     return Source.of(graph, job, flags)
 
 
-def compiled(source: Source, stream: Stream) -> api.Compiled:
+def compiled(source: Source, stream: VelaResult) -> api.Compiled:
     operations = tuple(charged(source, stream, sparse_layers(source.graph, stream)))
     estimate = api.Estimate(stream.cycles, stream.ram_bytes, stream.flash_bytes, operations)
     files = {"tosa": source.tosa, "stream": stream.archive}
     return api.Compiled(source.graph, files, estimate=estimate, flags=stream.flags)
 
 
-def fitted(source: Source, board: Board, flags: Flags) -> Stream:
+def fitted(source: Source, board: VelaBoard, flags: Flags) -> VelaResult:
     """Vela can overshoot the cache that it is given. Then it is told of smaller ones."""
     flags = tuple(dict.fromkeys((*source.flags, *flags)))
     given = next((int(flag.partition("=")[2]) for flag in flags if flag.startswith(_CACHE)), board.cache_bytes)
@@ -82,7 +82,7 @@ def fitted(source: Source, board: Board, flags: Flags) -> Stream:
     return _whole(source, compile_tosa(source.tosa, board, last))
 
 
-def _whole(source: Source, stream: Stream) -> Stream:
+def _whole(source: Source, stream: VelaResult) -> VelaResult:
     if len(read(stream.archive).outputs) != len(source.graph.outputs):
         raise VelaError("Vela has lost one of the graph's outputs")
     return stream
@@ -90,7 +90,7 @@ def _whole(source: Source, stream: Stream) -> Stream:
 
 class Tuner:
     def __init__(self, job: api.Job) -> None:
-        self.job, self.options, self.board = job, job.options, Board.choose(job.target, job.options)
+        self.job, self.options, self.board = job, job.options, VelaBoard.choose(job.target, job.options)
         self.ram, self.flash = job.options.budgets()
         self._tried_forms: set[Hashable] = set()
         self._aim, self._seen = "speed", list[Candidate]()
@@ -150,12 +150,12 @@ class Tuner:
         """Where not all the weights fit, a smaller arena leaves room for more of them, so some are tried."""
         room, weights = best.stream.ram_bytes + spare, len(read(best.stream.archive).weights)
 
-        def tuned(board: Board, ram: int) -> Candidate:
+        def tuned(board: VelaBoard, ram: int) -> Candidate:
             tuner = Tuner(self.job)
             tuner.board, tuner.ram = board, ram
             return tuner.tune(self.job.graph)
 
-        found: list[tuple[Source, Stream, bytes]] = []
+        found: list[tuple[Source, VelaResult, bytes]] = []
         if weights <= spare and not quickly:
             own = tuned(replace(self.board, memory_mode=SRAM_ONLY.name), room - weights)
             found.append((own.source, *all_resident(replace(own.stream, flags=(*own.stream.flags, IN_SRAM)))))
@@ -214,7 +214,7 @@ class Tuner:
                 best = self._best_flag(best, [flag])
         return best
 
-    def _sizes(self, stream: Stream, shares: Iterable[int]) -> list[str]:
+    def _sizes(self, stream: VelaResult, shares: Iterable[int]) -> list[str]:
         """Vela plans greedily for the SRAM that it is told of, and often does better with less. Shares are of 32."""
         used = stream.cache_bytes if self.board.cache_bytes else stream.ram_bytes
         return [f"{_CACHE}={used * share // 32}" for share in shares]

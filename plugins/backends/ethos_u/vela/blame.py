@@ -4,13 +4,13 @@ from collections import defaultdict
 
 from armpipe import api
 
-from ..board import Board
+from ..board import VelaBoard
 from .compiler import compile_tosa
 from .process import CacheOverflow, VelaError
 from .source import Source
 
 
-def blame(graph: api.Graph, job: api.Job, board: Board) -> dict[api.Origin, str]:
+def blame(graph: api.Graph, job: api.Job, board: VelaBoard) -> dict[api.Origin, str]:
     """The layers that Vela refuses on their own, with what it says."""
     _require_working_vela(job, board)
     users, outputs = graph.users(), set(graph.outputs)
@@ -36,7 +36,7 @@ def blame(graph: api.Graph, job: api.Job, board: Board) -> dict[api.Origin, str]
     return {origin: reason for origin, reason in reasons.items() if origin.op}
 
 
-def _require_working_vela(job: api.Job, board: Board) -> None:
+def _require_working_vela(job: api.Job, board: VelaBoard) -> None:
     """A Vela that fails on everything would have every layer blamed, and a build made that leaves the NPU idle."""
     x = api.Node("prim.INPUT", (), (1, 4, 4, 8), api.DType.INT8)
     clamp = api.Node("tosa.CLAMP", (x,), x.shape, x.dtype, {"low": 0, "high": 100})

@@ -6,7 +6,7 @@ from collections.abc import Container, Iterator
 
 from armpipe import api
 
-from .compiler import Stream
+from .compiler import VelaResult
 from .source import Source
 
 _PRODUCTS = ("tosa.CONV2D", "tosa.DEPTHWISE_CONV2D", "tosa.CONV3D", "tosa.TRANSPOSE_CONV2D", "tosa.MATMUL")
@@ -18,7 +18,7 @@ _KINDS: dict[str, tuple[str, ...]] = {  # Of Vela's operations: those that take 
 _FUSED = ("tosa.TABLE", "tosa.CLAMP", "tosa.RESCALE", "tosa.RESHAPE", "tosa.TRANSPOSE")
 
 
-def charged(source: Source, stream: Stream, sparse: Container[api.Node] = ()) -> Iterator[api.Operation]:
+def charged(source: Source, stream: VelaResult, sparse: Container[api.Node] = ()) -> Iterator[api.Operation]:
     nodes, written = {name: node for node, name in source.names.items()}, Counter[api.Node]()
     # What Vela names itself are the first steps of an operator that it has expanded. The last step has our name.
     last, owners = source.graph.outputs[0], []

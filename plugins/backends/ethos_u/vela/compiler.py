@@ -9,7 +9,7 @@ from importlib.metadata import version
 from pathlib import Path
 from xml.etree import ElementTree
 
-from ..board import Board
+from ..board import VelaBoard
 from ..executor.contents import opened
 from . import cache
 from .process import CacheOverflow, call
@@ -33,7 +33,7 @@ class Row:
 
 
 @dataclass(frozen=True)
-class Stream:
+class VelaResult:
     """What Vela made of one partition."""
 
     archive: bytes  # Vela's raw .npz: the commands, the weights, and where each tensor lives.
@@ -46,7 +46,7 @@ class Stream:
     owners: tuple[tuple[int, int], ...] = ()  # With `ATTRIBUTED`: the offset of each kernel's last word, and its row.
 
 
-def compile_tosa(tosa: bytes, board: Board, flags: Sequence[str] = (), *, cached: bool = True) -> Stream:
+def compile_tosa(tosa: bytes, board: VelaBoard, flags: Sequence[str] = (), *, cached: bool = True) -> VelaResult:
     """Compile with these scheduling flags. Several threads may call this at once."""
     key = cache.key_of(tosa, repr((_CACHE_FORMAT, version("ethos-u-vela"), board, *flags)).encode())
     if not cached or (result := cache.read(key)) is None:
@@ -65,10 +65,12 @@ def compile_tosa(tosa: bytes, board: Board, flags: Sequence[str] = (), *, cached
     rows = tuple(Row(*row) for row in estimate["rows"])
     rebuilding = tuple(dict.fromkeys((*flags, *board.vela_flags())))
     owners = tuple((offset, row) for offset, row in estimate["owners"])
-    return Stream(archive, rebuilding, estimate["cycles"], sum(arenas.values()), cache_bytes, flash_bytes, rows, owners)
+    return VelaResult(
+        archive, rebuilding, estimate["cycles"], sum(arenas.values()), cache_bytes, flash_bytes, rows, owners
+    )
 
 
-def _run(tosa: bytes, board: Board, flags: Sequence[str]) -> bytes:
+def _run(tosa: bytes, board: VelaBoard, flags: Sequence[str]) -> bytes:
     """Vela's estimate as a line of JSON, and then its archive."""
     with tempfile.TemporaryDirectory(prefix="armpipe-vela-") as scratch:
         folder = Path(scratch)

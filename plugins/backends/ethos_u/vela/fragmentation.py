@@ -15,14 +15,14 @@ import numpy as np
 
 from armpipe import api
 
-from ..board import Board
+from ..board import VelaBoard
 from . import cache
 from .process import VelaError, call
 
 _LIFETIME = re.compile(r"(\d+) - +(\d+): +0x\w+ - +0x\w+: +(\d+):")
 
 
-def overshoots(tosa: bytes, board: Board, flags: Sequence[str]) -> bool:
+def overshoots(tosa: bytes, board: VelaBoard, flags: Sequence[str]) -> bool:
     if not board.cache_bytes:
         return False
     key = cache.key_of(tosa, repr(("placement", version("ethos-u-vela"), board, *flags)).encode())
@@ -31,7 +31,7 @@ def overshoots(tosa: bytes, board: Board, flags: Sequence[str]) -> bool:
     return int(size) > board.cache_bytes
 
 
-def lifetimes(tosa: bytes, board: Board, flags: Sequence[str]) -> api.Array:
+def lifetimes(tosa: bytes, board: VelaBoard, flags: Sequence[str]) -> api.Array:
     """The first step, last step and size of each tensor in the cache. Vela prints them before it finds that they
     do not fit end to end."""
     with tempfile.TemporaryDirectory(prefix="armpipe-vela-") as scratch:

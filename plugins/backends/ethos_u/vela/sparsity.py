@@ -6,10 +6,10 @@ from armpipe import api
 
 from ..executor import commands, contents
 from ..executor.registers import bits
-from .compiler import Stream
+from .compiler import VelaResult
 
 
-def sparse_layers(graph: api.Graph, stream: Stream) -> set[api.Node]:
+def sparse_layers(graph: api.Graph, stream: VelaResult) -> set[api.Node]:
     """Those with 2:4 weights, if a command that skips zeros has their depth and kernel."""
     pruned = [node for node in graph.nodes() if node.op == "tosa.CONV2D" and _is_2_of_4(node.inputs[1])]
     if not pruned:
