@@ -46,6 +46,7 @@ class Trial:
     assemblies: Mapping[str, Assembly]
     linked: Mapping[str, Assembly]  # The same with their weights and state shared, as they ship.
     costs: Costs
+    cycles_saved: int = 0  # By weights in SRAM.
 
     @property
     def cycles(self) -> int:
@@ -153,7 +154,10 @@ def with_weights_in_sram(module: Module, trial: Trial, ram: int | str | None) ->
     (name, assembly), *others = trial.assemblies.items()
     recipe = trial.plan.with_options(ram=ram).recipe
     placed = assembly if others else with_resident_weights(assembly, replace(module.request, recipe=recipe))
-    return trial if placed is assembly else link(module, trial.plan, trial.methods, {name: placed})
+    if placed is assembly:
+        return trial
+    faster = link(module, trial.plan, trial.methods, {name: placed})
+    return replace(faster, cycles_saved=trial.cycles - faster.cycles)
 
 
 def link(module: Module, plan: Plan, methods: Mapping[str, Prepared], assemblies: Mapping[str, Assembly]) -> Trial:

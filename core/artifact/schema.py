@@ -86,7 +86,8 @@ class SearchEntry(TypedDict):
     after: float
     reached: bool
     widened: int
-    cycles_before: NotRequired[int]
+    cycles_before: NotRequired[int]  # With all weights in flash,
+    cycles_in_flash: NotRequired[int]  # and so the build's own, if it keeps some in SRAM.
     rescue: NotRequired[bool]
     samples: NotRequired[int]
     trials: NotRequired[list[TrialEntry]]

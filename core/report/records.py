@@ -42,6 +42,8 @@ def search_entry(solution: Solution) -> SearchEntry | None:
         entry["rescue"] = True
     if plain.costs:
         entry["cycles_before"] = plain.cycles
+    if trial.cycles_saved:
+        entry["cycles_in_flash"] = trial.cycles + trial.cycles_saved
     return entry
 
 
@@ -98,6 +100,7 @@ def _stored(recipe: Recipe, solution: Solution) -> SearchEntry | None:
         return None
     if entry.pop("cycles_after", trial.cycles) != trial.cycles or not trial.costs:
         entry.pop("cycles_before", None)  # They are another target's, or another board's.
+        entry.pop("cycles_in_flash", None)
     return cast(SearchEntry, entry)
 
 

@@ -162,9 +162,10 @@ def summary(report: Mapping[str, Any]) -> str:
         line = f"{search['widened']} layers and ports in 16 bits: "
         line += "from {before} to {after} {unit}".format_map(search)
         if "cycles_before" in search:
-            cycles = report["cycles"] + report.get("cpu_cycles", 0)
+            cycles = search.get("cycles_in_flash", report["cycles"] + report.get("cpu_cycles", 0))
             line += f", for {cycles / max(search['cycles_before'], 1) - 1:+.1%} cycles"
             line += f" ({cycles - search['cycles_before']:+,})"
+            line += " with the weights in flash" * ("cycles_in_flash" in search)
         lines.append(f"  widened     {line}")
     if emitted := report["emitted"]:
         lines.append(f"  emitted     {', '.join(name for names in emitted.values() for name in names)}")

@@ -229,6 +229,14 @@ def test_layers_are_widened_behind_ports_that_work_and_the_recipe_repeats(target
     assert again.files == build.files
 
 
+def test_the_price_of_widening_leaves_out_what_weights_in_sram_save():
+    model, x = cancelling(), normal(4, 8)
+    in_flash, in_sram = (default(model, x, target=None, board="himax-we2", sram_weights=size) for size in (0, None))
+    more = in_flash.report["cycles"] - in_flash.report["search"]["cycles_before"]
+    assert in_sram.report["cycles"] < in_flash.report["cycles"]
+    assert f"cycles ({more:+,}) with the weights in flash" in summary(in_sram.report)
+
+
 @pytest.mark.parametrize("choice", [{"activations": "int8"}, {"recipe": {"operators": {"*": {"activations": "int8"}}}}])
 def test_precisions_that_were_chosen_stay(choice):
     report = default(cancelling(50), normal(4, 8), **choice).report
