@@ -1,7 +1,7 @@
 """Element types."""
 
 from enum import Enum
-from functools import cache
+from functools import cached_property
 from typing import Any
 
 import ml_dtypes
@@ -30,24 +30,25 @@ class DType(Enum):
     def __str__(self) -> str:
         return self.value
 
-    @property
+    @cached_property
     def is_float(self) -> bool:
-        return "float" in self._value_
+        return "float" in self.value
 
-    @property
+    @cached_property
     def is_integer(self) -> bool:
-        return "int" in self._value_
+        return "int" in self.value
 
-    @property
+    @cached_property
     def bits(self) -> int:
         return {DType.INT4: 4, DType.INT48: 48}.get(self) or 8 * self.numpy.itemsize
 
-    @property
+    @cached_property
     def numpy(self) -> np.dtype[Any]:
         """The NumPy type that holds it."""
-        return _storage(self._value_)
+        stored = {"int4": np.int8, "int48": np.int64, "bfloat16": ml_dtypes.bfloat16}
+        return np.dtype(stored.get(self.value, self.value))
 
-    @property
+    @cached_property
     def limits(self) -> tuple[float, float]:
         """Its lowest and highest finite value."""
         if self.is_float:
@@ -56,8 +57,3 @@ class DType(Enum):
         if self in (DType.BOOL, DType.UINT8):
             return 0, 1 if self is DType.BOOL else 255
         return -(1 << (self.bits - 1)), (1 << (self.bits - 1)) - 1
-
-
-@cache
-def _storage(name: str) -> np.dtype[Any]:
-    return np.dtype({"int4": np.int8, "int48": np.int64, "bfloat16": ml_dtypes.bfloat16}.get(name, name))

@@ -112,6 +112,15 @@ class SelfCheck:
     def is_random(self) -> bool:
         return any(calls.data.is_random for calls in self.methods.values())
 
+    @property
+    def stretch(self) -> int:
+        """How many calls in a row a search can afford to replay."""
+        return max(min(each.affordable for each in self.methods.values()), _SHORTEST_STRETCH)
+
+    @property
+    def is_in_stretches(self) -> bool:
+        return self.has_state and max(map(len, self.sessions), default=0) > self.stretch
+
     def some(self, name: str, indices: Sequence[int], count: int) -> list[int]:
         """So many of a method's calls. With state they come from few sessions, as each must be run from its start."""
         far = [index for index in indices if index in self.methods[name].unseen]
@@ -143,7 +152,7 @@ class SelfCheck:
                 for name, own in wanted.items()
             }
         calls = {(name, index) for name, indices in wanted.items() for index in indices}
-        longest = patience * max(min(each.affordable for each in self.methods.values()), _SHORTEST_STRETCH)
+        longest = patience * self.stretch
         stretches = [stretch for session in self.sessions for stretch in _stretches(session, calls, longest)]
         rows, states = dict[Call, list[Array]](), [State() for _ in stretches]
         for step in zip_longest(*stretches):

@@ -24,6 +24,7 @@ _EXCUSED_DB = 10.0  # How far below its level a classifier's SQNR may lie, if it
 _COMPRESSED_KEPT, _STATED_KEPT = 0.97, 0.95  # What compression must keep: by default, and beside --min-sqnr.
 _CHANGED_PER_POINT = 4.0  # Most changed decisions were close, and many of them wrong before.
 _SPARE_DB, _SPARE_KEPT = 1.0, 0.01  # What compression may cost a model that is below those, or only just above.
+_STRETCH_DB = 3.0  # What GTCRN loses on its own state, beyond stretches that start from the float model's.
 _NEARLY_DB, _SPARED_DB = 0.3, 1.5  # Short of the best that 16 bits give. The last little would cost the most.
 # Past a usable accuracy, the default spends what is free, or else these shares of the plain build.
 _FREE_CYCLES, _CYCLES_A_DECIBEL, _MOST_CYCLES, _FREE_RAM, _MOST_RAM = 1_000_000, 0.03, 0.35, 256 << 10, 0.35
@@ -137,10 +138,10 @@ class Goal:
         """What to search for. Calibration data flatters a build that was fitted to it, the more the less there is."""
         if self.unit is not Unit.DECIBELS:
             return self.stated - 1e-9
-        assert self._module.check
-        return (
-            self.stated + 0.5 + min(32 / min(len(calls.distinct) for calls in self._module.check.methods.values()), 1.5)
-        )
+        check = self._module.check
+        assert check
+        fewest = min(len(calls.distinct) for calls in check.methods.values())
+        return self.stated + 0.5 + min(32 / fewest, 1.5) + _STRETCH_DB * check.is_in_stretches
 
     def settled(self, best: float) -> float:
         """What to search for in one score, given its value with everything widened."""

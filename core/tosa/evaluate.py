@@ -6,6 +6,7 @@ Every tensor has one more axis in front, over samples. For a constant it has siz
 
 import math
 from collections.abc import Callable
+from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
@@ -21,8 +22,10 @@ EVALUATORS: dict[str, Evaluator] = {}
 
 _TORCH_TYPES = {DType.INT4: torch.int8, DType.INT48: torch.int64}
 _EXACT_IN_FLOAT32 = 1 << 24
+_KEPT_ATTRIBUTES = 1 << 13
 
 
+@cache
 def torch_type(dtype: DType) -> torch.dtype:
     return _TORCH_TYPES.get(dtype) or getattr(torch, dtype.value)
 
@@ -144,24 +147,43 @@ def _rescale(
     input_unsigned: bool = False,
     double_round: bool = False,
 ) -> Tensor:
-    shifts = torch.tensor(shift)
-    wide = x.to(torch.int64, copy=True)
+    factors, shifts, half, nudge = _scaling(tuple(multiplier), tuple(shift))
+    wide = x.numpy().astype(np.int64)
     if input_unsigned:
         wide &= (1 << 8 * x.element_size()) - 1
-    wide.sub_(input_zp).mul_(torch.tensor(multiplier))
+    if input_zp:
+        wide -= input_zp
+    wide *= factors
     if double_round:
-        wide += wide.sign() * (shifts > 31) << 30
-    wide.add_(1 << (shifts - 1)).bitwise_right_shift_(shifts)
-    return wide.add_(output_zp).clamp_(*dtype.limits)
+        wide += np.sign(wide) * nudge
+    wide += half
+    wide >>= shifts
+    low, high = dtype.limits
+    np.minimum(np.maximum(wide, low - output_zp, out=wide), high - output_zp, out=wide)
+    wide += output_zp
+    return torch.from_numpy(wide.astype(dtype.numpy))
+
+
+# A recurrent model has thousands of small nodes. For those a call costs more than its work, and less in NumPy.
+@lru_cache(_KEPT_ATTRIBUTES)
+def _scaling(multiplier: Shape, shift: Shape) -> tuple[Array, Array, Array, Array]:
+    shifts = np.array(shift, np.int64)
+    return np.array(multiplier, np.int64), shifts, 1 << shifts - 1, (shifts > 31).astype(np.int64) << 30
+
+
+@lru_cache(_KEPT_ATTRIBUTES)
+def _entries(table: Shape) -> tuple[Array, Array]:
+    entries = np.array(table, np.int32)
+    return entries, np.diff(entries)
 
 
 @_evaluates("TABLE")
 def _table(x: Tensor, table: Shape) -> Tensor:
-    entries = torch.tensor(table, dtype=torch.int32)
+    (entries, slopes), codes = _entries(tuple(table)), x.numpy().astype(np.int32)
     if x.dtype is torch.int8:
-        return entries[x.int() + 128]
-    index = (x.int() + 32768) >> 7
-    return (entries << 7)[index] + entries.diff()[index] * (x & 127)
+        return torch.from_numpy(entries.take(codes + 128))
+    index = (codes + 32768) >> 7
+    return torch.from_numpy((entries.take(index) << 7) + slopes.take(index) * (codes & 127))
 
 
 @_evaluates("LOOKUP")
