@@ -99,6 +99,27 @@ def test_a_rewrite_that_the_benchmarks_barely_use_saves_cycles(rewrite, make, sh
     assert cycles < 0.8 * compiled(model, x, target=target, **system).report["cycles"]
 
 
+def test_a_mask_of_one_channel_takes_no_room_for_sixteen():
+    model = nn.Sequential(nn.ConvTranspose2d(4, 1, 2, 2), nn.Sigmoid())
+    build = check(model, normal(1, 4, 64, 64, samples=8), target=U55, db=40, activations="int16")
+    in_bricks = 128 * 64 * 16 * 2  # Both phases of a row, padded to 16 channels of 16 bits.
+    assert build.report["ram_bytes"] < in_bricks
+
+
+@pytest.mark.parametrize(
+    ("target", "mode", "factor"), [(U55, "bilinear", 4), (U55, "nearest", 4), (U85, "bilinear", 8), (U85, "nearest", 2)]
+)
+def test_enlarged_scores_are_ranked_in_strips(target, mode, factor):
+    scores = nn.Sequential(nn.Conv2d(8, 32, 1), nn.Upsample(scale_factor=factor, mode=mode))
+    model, x = Function(lambda scores, x: scores(x).argmax(1), scores), normal(1, 8, 96 // factor, 96 // factor)
+    small, whole = (compiled(model, x, target=target, **how) for how in ({"optimise": "size"}, {"effort": 0}))
+    assert small.report["ram_bytes"] < 96 * 96 * 32 < whole.report["ram_bytes"]
+    fresh = normal(*x.shape[1:], samples=2)
+    classes = small.run(fresh, stream=True)[0]
+    np.testing.assert_array_equal(classes, whole.run(fresh)[0])
+    assert (classes == expected(model, fresh)[0]).mean() > 0.93
+
+
 def test_an_average_keeps_16_bits_where_they_cost_little(capsys):
     def widths(channels):
         layers = nn.Conv2d(channels, channels, 9, padding=4), nn.Conv2d(channels, 16, 1), nn.ReLU()

@@ -2,7 +2,7 @@
 
 from armpipe import api
 
-from . import convolutions, copies, residuals, transposes
+from . import convolutions, copies, residuals, strips, transposes
 
 
 @api.hookimpl
@@ -13,4 +13,5 @@ def armpipe_rewrites() -> list[api.Rewrite]:
         *copies.REWRITES,
         *transposes.REWRITES,
         *residuals.REWRITES,
+        *strips.REWRITES,
     ]

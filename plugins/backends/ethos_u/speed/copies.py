@@ -7,6 +7,11 @@ from armpipe import api
 from ..hardware import BRICK, LONGEST_AXIS
 from .records import always, option
 
+_FUSED = ("tosa.RESCALE", "tosa.CLAMP", "tosa.TABLE")
+_ARITHMETIC = [f"tosa.{name}" for name in ("ADD", "SUB", "MUL", "MAXIMUM", "MINIMUM", "ARITHMETIC_RIGHT_SHIFT")]
+_COPIES = ("tosa.RESHAPE", "tosa.CONCAT", "tosa.TRANSPOSE", "tosa.SLICE", "tosa.PAD")
+_FEWEST_FILLED, _WIDEST = 1024, 32  # Elements, below which an operation's start costs more than its work; and pixels.
+
 
 def slice_channels(b: api.Builder, node: api.Node) -> api.Node | None:
     """x[..., i, :] -> a slice of the last two axes as one, which its reader can take without a copy"""
@@ -25,6 +30,22 @@ def join_whole_rows(b: api.Builder, node: api.Node) -> api.Node | None:
     if shape[-2] * shape[-1] > LONGEST_AXIS or node.dtype.bits > 16:
         return None
     return b.reshape(b.concat([b.reshape(x, (*x.shape[:-2], -1)) for x in node.inputs], axis), shape)
+
+
+def fill_bricks(b: api.Builder, node: api.Node) -> api.Node | None:
+    """f(images of few channels) -> the same on 16 elements to a pixel, since a brick takes that time and room anyway"""
+    if not node.rank or node.shape[-1] >= BRICK // 2 or node.size % BRICK or node.size < _FEWEST_FILLED:
+        return None
+    if any(x.size not in (1, node.size) for x in node.inputs) or len(node.attrs.get("multiplier", ())) > 1:
+        return None
+    x = node.inputs[0]
+    is_widening = node.op == "tosa.RESCALE" and x.dtype.bits < node.dtype.bits
+    if node.op in _FUSED and x.inputs and x.op not in _COPIES and not is_widening:
+        return None  # It is done in the pass of the operator before it.
+    pixels = node.size // BRICK
+    width = max(width for width in range(1, _WIDEST + 1) if pixels % width == 0)
+    operands = [b.reshape(x, (1, -1, width, BRICK) if x.size > 1 else (1,) * 4) for x in node.inputs]
+    return b.reshape(b.like(node, *operands), node.shape) if pixels // width <= LONGEST_AXIS else None
 
 
 def rescale_as_product(b: api.Builder, node: api.Node) -> api.Node | None:
@@ -69,4 +90,5 @@ REWRITES = [
     always("tosa.SLICE", slice_channels),
     option("tosa.CONCAT", join_whole_rows),
     option("tosa.RESCALE", rescale_as_product),
+    option((*_FUSED, *_ARITHMETIC), fill_bricks),
 ]
