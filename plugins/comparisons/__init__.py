@@ -5,6 +5,7 @@ from functools import partial
 
 from armpipe import api
 
+from .masks import masked_rows
 from .thresholds import compare_integers
 
 
@@ -27,7 +28,9 @@ def can_be_special(b: api.Builder, x: api.Node) -> bool:
 
 
 def lower_isnan(b: api.Builder, x: api.Node) -> api.Node:
-    return lower_ne(b, x, x) if can_be_special(b, x) else b.full(x.shape, False, api.DType.BOOL)
+    if can_be_special(b, x):
+        return lower_ne(b, x, x)
+    return b.expand(rows, x.shape) if (rows := masked_rows(b, x)) else b.full(x.shape, False, api.DType.BOOL)
 
 
 def lower_isinf(b: api.Builder, x: api.Node) -> api.Node:
@@ -42,7 +45,7 @@ def lower_nan_to_num(
     b: api.Builder, x: api.Node, nan: float | None, posinf: float | None, neginf: float | None
 ) -> api.Node:
     if not can_be_special(b, x):
-        return x
+        return b.select(rows, nan or 0.0, x) if (rows := masked_rows(b, x)) else x
     lowest, highest = x.dtype.limits
     x = b.select(b.equal(x, x), x, nan or 0)
     x = b.select(b.equal(x, math.inf), highest if posinf is None else posinf, x)

@@ -235,3 +235,9 @@ def test_the_self_check_runs_the_file_and_not_its_translation(tmp_path):
 def test_padding(tmp_path, mode):
     graph = f'm (float[3,5] x) => (float[] y) {{ y = Pad <mode = "{mode}"> (x, sides) }}'
     same_as_runtime(written(tmp_path, graph, opset=19, sides=[2, 0, 1, 4]), (3, 5))
+
+
+def test_an_output_that_is_listed_twice_keeps_both_places(tmp_path):
+    graph = "m (float[2,3] x) => (float[2,3] y, float[2,3] y, float[2,3] z) { y = Relu(x) z = Neg(x) }"
+    build = same_as_runtime(written(tmp_path, graph), (2, 3))
+    assert [port["name"] for port in build.report["outputs"]] == ["y", "y_1", "z"]

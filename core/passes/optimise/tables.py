@@ -3,6 +3,7 @@
 Plugins therefore write GELU or Mish once, from TOSA's float operators, and never a table.
 """
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -37,6 +38,18 @@ class Chain:
 
     def __call__(self, points: Array) -> Array:
         return to_numpy(self.in_torch(torch.as_tensor(points, dtype=torch.float32))).astype(np.float64)
+
+
+def turn(function: object) -> float | None:
+    """How far a lookup's operand moves from zero while the angle of its first sine or cosine makes one turn."""
+    if not isinstance(function, Chain):
+        return math.tau if function in (np.sin, np.cos) else None
+    for node in function.steps:
+        if own := math.tau if node.op in ("tosa.SIN", "tosa.COS") else turn(node.attrs.get("function")):
+            steps = tuple(walk(node.inputs, {function.source}))
+            (slope,) = np.diff(Chain(function.source, steps)(np.array([0.0, 1.0]))) if steps else (1.0,)
+            return own / abs(slope) if 0 < abs(slope) < math.inf else None
+    return None
 
 
 def fuse_tables(graph: Graph, context: PassContext) -> Graph:

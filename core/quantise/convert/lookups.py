@@ -1,7 +1,8 @@
-"""Choosing the form of each function of one element: a table, two tables, or a table after normalisation."""
+"""Choosing the form of each function of one element: a table, two tables, or one after normalisation or range reduction."""
 
 from ...ir.dtypes import Array, DType
 from ...ir.graph import Node
+from ...passes.optimise.tables import turn
 from ..precision.wide import is_compressive
 from ..qparams import QParams
 from . import tables
@@ -14,6 +15,7 @@ INT8, INT16 = DType.INT8, DType.INT16
 
 _COARSE_TABLE = 0.5  # A mean square error in codes, against 1 / 12 from rounding.
 _NOTICEABLE = 0.01  # A table's errors have one sign, and count for several times their estimate.
+_FEWEST_TURNS, _MOST_TURNS = 4, 1 << 13  # On each side of zero. With fewer, one table has 64 knots to a turn.
 
 
 def lookup(q: Operands, node: Node) -> QTensor:
@@ -49,6 +51,10 @@ def _table_or_two(q: Operands, node: Node, x: QTensor, entries: Array, qparams: 
     function, seen, scale = node.attrs["function"], q.encodings.statistics[node.inputs[0]], x.qparams.scale
     plain = tables.error([(scale, entries)], function, seen, qparams)
     if plain > _COARSE_TABLE and _is_noticeable(q, node, plain * qparams.scale**2):
+        period = turn(function)
+        is_wound = period and _FEWEST_TURNS < 32768 * scale / period < _MOST_TURNS
+        if period and is_wound and (one := tables.turn_entries(function, period, seen, qparams)) is not None:
+            return QTensor.on(tables.of_one_turn(q.b, x.node, scale / period, one), qparams)
         pairs = [tables.zoomed(entries, function, scale, qparams, zoom) for zoom in (4, 8, 16, 32, 64)]
         pair = min(pairs, key=lambda pair: tables.error(pair, function, seen, qparams))
         if 4 * tables.error(pair, function, seen, qparams) < plain:

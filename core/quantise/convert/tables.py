@@ -48,6 +48,15 @@ def is_too_coarse(
     return bool((np.abs(errors) > _TOLERANCE * np.abs(wanted) + 2).any())
 
 
+def turn_entries(function: Function, period: float, seen: HistogramObserver, result: QParams) -> Array | None:
+    """For one period about zero, if the function has that period."""
+    points = np.linspace(seen.low, seen.high, len(_KNOTS))
+    reduced = (points + period / 2) % period - period / 2
+    if np.abs(_codes(function, points, result) - _codes(function, reduced, result)).max() > _ROUGH / 2:
+        return None
+    return np.rint(_codes(function, _KNOTS * period / 65536, result))
+
+
 def error(tables: Sequence[tuple[float, Array]], function: Function, seen: HistogramObserver, result: QParams) -> float:
     """The mean square error, in codes, of tables that are added up. Each comes with the scale of its input."""
     total = sum(np.interp(seen.values, _KNOTS * scale, entries) for scale, entries in tables)
@@ -65,6 +74,13 @@ def zoomed(
     # Larger values saturate and need no help, so both end codes give 0. The highest lies just short of the last knot.
     missing[[0, -1]] = 0, np.rint(-missing[-2] / 127)
     return (scale, coarse), (scale / zoom, missing)
+
+
+def of_one_turn(b: Builder, x: Node, turns: float, entries: Array) -> Node:
+    """A periodic function by range reduction. A code of x is so many `turns`, and the entries span one."""
+    phase = b.rescale(x, INT32, turns * 65536)
+    whole = b.mul(b.elementwise("ARITHMETIC_RIGHT_SHIFT", phase, 16, round=True), 65536)
+    return table_16(b, b.rescale(b.sub(phase, whole), INT16), entries)
 
 
 def with_room_for_quiet_inputs(

@@ -97,7 +97,8 @@ class OnnxModel:
         for port, result in zip(graph.output, results, strict=True):
             if not isinstance(result, api.Node) or port.type.tensor_type.elem_type in NOT_AT_PORTS:
                 raise api.ArmpipeError(f"the output {port.name} is no tensor of a type that TOSA has")
-        outputs = {port.name: result for port, result in zip(graph.output, results, strict=True)}
+        names = [port.name for port in graph.output]  # One that is listed twice keeps both its places.
+        outputs = {f"{name}_{at}" if name in names[:at] else name: results[at] for at, name in enumerate(names)}
         return api.Translated(outputs, notices=list(walk.notices))
 
     def start(self) -> api.Runner:

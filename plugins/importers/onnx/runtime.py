@@ -17,7 +17,7 @@ _ONLY_FATAL = 4  # ONNX Runtime's log level. It raises its errors too.
 
 def runner(proto: onnx.ModelProto, names: Sequence[str], walk: OnnxTranslator) -> api.Runner:
     """A custom operator is cut out, so that its inputs are outputs and its outputs inputs. Each takes one more run."""
-    outputs = list(dict.fromkeys(port.name for port in proto.graph.output))
+    outputs = [port.name for port in proto.graph.output]
     custom, unknown = [node for node in proto.graph.node if node.output[0] in walk.custom], {}
     proto = copy.deepcopy(proto) if custom else proto
     for node in custom:

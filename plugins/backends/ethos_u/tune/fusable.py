@@ -18,7 +18,7 @@ _AT_ANY_RANK = [
 def fusable(graph: api.Graph, target: api.Target) -> api.Graph:
     """No rewrite may follow, as it would undo this."""
     return _read_in_one_rank(
-        _with_own_widening(with_cheap_operands(graph.map(_without_identity).map(_with_weight_zero_point), target))
+        _with_own_operands(with_cheap_operands(graph.map(_without_identity).map(_with_weight_zero_point), target))
     )
 
 
@@ -46,14 +46,16 @@ def _with_weight_zero_point(node: api.Node, operands: tuple[api.Node, ...]) -> a
     return replace(first, inputs=(x, codes, bias), attrs=window | {"weight_zp": zero_point})
 
 
-def _with_own_widening(graph: api.Graph) -> api.Graph:
-    """Each reader gets its own copy of a rescale up to int32, since Vela merges one only into a sole reader."""
+def _with_own_operands(graph: api.Graph) -> api.Graph:
+    """Each reader gets its own copy of what Vela merges only into a sole reader: a rescale up to int32, and a sum
+    of 48 bits, which it cannot store."""
 
-    def is_widening(node: api.Node) -> bool:
-        return node.op == "tosa.RESCALE" and node.dtype is api.DType.INT32 and node.inputs[0].dtype.bits < 32
+    def is_merged(node: api.Node) -> bool:
+        is_widening = node.op == "tosa.RESCALE" and node.dtype is api.DType.INT32 and node.inputs[0].dtype.bits < 32
+        return is_widening or (node.dtype is api.DType.INT48 and not node.is_constant)
 
     return graph.map(
-        lambda node, operands: replace(node, inputs=tuple(replace(x) if is_widening(x) else x for x in operands))
+        lambda node, operands: replace(node, inputs=tuple(replace(x) if is_merged(x) else x for x in operands))
     )
 
 

@@ -7,6 +7,7 @@ import math
 from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from operator import le
@@ -16,6 +17,7 @@ from armpipe import api
 from ..board import VelaBoard
 from ..board.named import SRAM_ONLY
 from ..executor.contents import read
+from ..executor.errors import StreamError
 from ..faults.reduction import separated
 from ..faults.rules import without_faults
 from ..resident import IN_SRAM, all_resident, partly_resident
@@ -83,9 +85,10 @@ def fitted(source: Source, board: VelaBoard, flags: Flags) -> VelaResult:
 
 
 def _whole(source: Source, stream: VelaResult) -> VelaResult:
-    if len(read(stream.archive).outputs) != len(source.graph.outputs):
-        raise VelaError("Vela has lost one of the graph's outputs")
-    return stream
+    with suppress(StreamError):  # An output that it gave no address.
+        if len(read(stream.archive).outputs) == len(source.graph.outputs):
+            return stream
+    raise VelaError("Vela has lost one of the graph's outputs")
 
 
 class Tuner:
