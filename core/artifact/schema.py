@@ -163,6 +163,8 @@ class Report(Manifest, Costs, OnBoard, AsMethod, Delivered):
     notices: list[str]
     preprocessing: NotRequired[dict[str, Any]]
     output_parts: list[dict[str, Any]]  # As `OutputPart.to_json` gives them.
+    input_limits: NotRequired[dict[str, list[float | None]]]  # Past these an input's value makes no difference.
+    came_quantised: NotRequired[bool]
     accuracy: Accuracy | None
     evaluation: Evaluation | None
     search: SearchEntry | None

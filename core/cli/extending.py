@@ -89,5 +89,10 @@ def check_plugin_command(
         print_json(list(map(asdict, outcomes)))
     elif listed := failed if quiet else outcomes:
         print_table(("", "target", "call", ""), ((o.status, o.target, o.call, o.detail) for o in listed))
+    if not (failed or as_json or quiet):
+        declined = sum(outcome.status == checking.DECLINED for outcome in outcomes)
+        results().print(
+            f"\nthe plugin {name} passes: {len(outcomes) - declined} calls are right, and {declined} declined"
+        )
     if failed:
         raise ArmpipeError(f"the plugin {name} fails {len(failed)} of {len(outcomes)} checks")

@@ -136,6 +136,10 @@ def summary(report: Mapping[str, Any]) -> str:
         )
     if (accuracy := report["accuracy"]) and accuracy["sqnr_db"] == EXACT_DB:
         lines.append(f"  error       none: it gives the model's own results on {checked_on(accuracy)}")
+    elif accuracy and report.get("came_quantised"):
+        figure = f"{accuracy['sqnr_db']} dB SQNR against the quantised model in its own runtime"
+        lines.append(f"  error       {figure}, on {checked_on(accuracy)}")
+        lines.append("              runtimes round differently; a layer that is not exact is named in a notice")
     elif accuracy:
         doubt = f" ± {accuracy['uncertainty_db']}" if accuracy.get("uncertainty_db", 0) >= 0.5 else ""
         figure = f"{accuracy['sqnr_db']}{doubt} dB SQNR against the float model"

@@ -1,5 +1,6 @@
 """Writing a compile's report, from what its stages gave."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from importlib.metadata import version
@@ -88,7 +89,7 @@ def _of_method(
     needs = needs if needs & {"INT", "FP"} else needs | {"INT" if request.target.quantised else "FP"}
     on_cpu, layers = _on_cpu(assembly), _layers(assembly, is_cpu=bool(request.backend.routine))
     board = cast(OnBoard, request.board_keys())
-    return {
+    report: Report = {
         "format": FORMAT if "cpu_partitions" in assembly.manifest else 1,
         "name": identifier(request.recipe.options.name or ""),
         **assembly.manifest,
@@ -131,6 +132,20 @@ def _of_method(
         "seconds": module.progress.seconds(),
         "emitted": {},
         "files": [],
+    }
+    if limits := _input_limits(method):
+        report["input_limits"] = limits
+    if program.is_integer:
+        report["came_quantised"] = True
+    return report
+
+
+def _input_limits(method: Prepared) -> dict[str, list[float | None]]:
+    ranges = method.encodings.clip_ranges if method.encodings else {}
+    return {
+        name: [float(end) if math.isfinite(end) else None for end in ranges[node]]
+        for name, node in zip(method.program.input_names, method.graph.inputs, strict=False)
+        if any(map(math.isfinite, ranges.get(node, ())))
     }
 
 
@@ -211,7 +226,10 @@ def _cpu_layer(origin: Origin, method: Prepared, request: Request) -> CpuLayer:
     if origin in method.declined and not origin.op.startswith("torch."):
         limits = " ".join(request.plugins.limits(origin.op, request.target))
         advice = f"Limits on {request.target.name}: {limits} " * bool(limits)
-        advice += f"To lower it yourself: armpipe new-plugin NAME --op {origin.op}"
+        is_own = limits and not origin.op.startswith("aten.")  # A custom operator's plugin has stated those.
+        advice += (
+            "Its plugin sets them." if is_own else f"To lower it yourself: armpipe new-plugin NAME --op {origin.op}"
+        )
     return {"layer": origin.layer, "op": origin.op, "source": origin.source, "reason": reason, "advice": advice}
 
 

@@ -20,6 +20,7 @@ class ClippingWarning(UserWarning):
 class Clipping:
     def __init__(self, report: Mapping[str, Any]) -> None:
         self._inputs = [(entry["model_name"], Port.from_json(entry)) for entry in report["inputs"]]
+        self._limits = report.get("input_limits", {})
         is_split = any("part_along" in entry for entry in report["outputs"])
         parts = () if is_split else map(OutputPart.from_json, report["output_parts"])
         # What the model itself bounds lies at the end of its range by right.
@@ -31,7 +32,7 @@ class Clipping:
     def add(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
         for (name, port), values in zip(self._inputs, inputs, strict=True):
             if port.scale is not None:
-                self._count(name, _beyond(port, values) > 1)
+                self._count(name, _beyond(port, values, *self._limits.get(name, ())) > 1)
         for part, entry in self._parts:
             if (port := Port.from_json(entry)).scale is not None:
                 values = outputs[part.output]
@@ -45,9 +46,11 @@ class Clipping:
         return {name: count / self._all[name] for name, count in self._clipped.items() if count and not self._is_fixed}
 
 
-def _beyond(port: Port, values: Array) -> Array:
-    """How many steps each value lies past the nearer end of the port's range."""
-    codes = (port.channels.normalised(values) if port.channels else values) / (port.scale or 1) + (port.zero_point or 0)
+def _beyond(port: Port, values: Array, least: float | None = None, most: float | None = None) -> Array:
+    """How many steps each value lies past the nearer end of the port's range. The model ignores what passes a limit."""
+    values = port.channels.normalised(values) if port.channels else values
+    values = values if least is None and most is None else values.clip(least, most)
+    codes = values / (port.scale or 1) + (port.zero_point or 0)
     low, high = port.dtype.limits
     return np.asarray(np.maximum(low - codes, codes - high))
 

@@ -1,5 +1,7 @@
 """What an output is for is read from the graph, and `eval` judges by the same reading."""
 
+import warnings
+
 import numpy as np
 import pytest
 import torch
@@ -108,6 +110,18 @@ def test_run_and_eval_count_what_clips(tmp_path):
     np.save(tmp_path / "x.npy", 5 * x.numpy())
     done = cli("run", tmp_path / "out", "--inputs", tmp_path / "x.npy", "-o", tmp_path / "y.npz")
     assert done.returncode == 0 and f"warning: {clipped['inputs_0']:.1%} of the values of inputs_0" in done.stderr
+
+
+def test_what_the_model_ignores_does_not_count_as_clipped():
+    def model(x, y):
+        return x.relu() * (8 * y).sigmoid()
+
+    x, y = normal(1, 64), normal(1, 64)
+    build = compiled(model, x, y, target=INT)
+    with warnings.catch_warnings(action="error"):
+        build.run((x / 2, y))
+    with pytest.warns(UserWarning, match="inputs_0 are clipped"):
+        build.run((5 * x, y))
 
 
 def test_expected_agreement_is_what_many_samples_count():

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import helpers
-from fuzz.checks import Fault, check
+from fuzz.checks import check
 from fuzz.methods import check_methods
 from helpers import FP, NPUS, U55, U85
 

@@ -75,6 +75,14 @@ def test_the_tutorial_puts_a_custom_operator_on_the_u85(shell, tmp_path):
     report = json.loads((tmp_path / "out" / "report.json").read_text())
     assert (report["operators"], report["cpu_ops"]) == (2, {})
     assert report["accuracy"]["sqnr_db"] > 30
+    for name, old, new in (
+        ("model.py", "2.0", "200.0"),
+        ("snake/src/snake/__init__.py", "OP, why_not,", "OP, why_not, targets=(api.ETHOS_U,),"),
+    ):
+        (tmp_path / name).write_text((tmp_path / name).read_text().replace(old, new))
+    shell("python model.py")
+    printed = shell("armpipe compile model.pt2 --target ethos-u85-256 --calibration samples.npz --emit c -o mixed")
+    assert "its scale is over 100" in printed and (tmp_path / "mixed" / "model.c").exists()
 
 
 def test_the_example_plugins_install_work_and_uninstall(shell, tmp_path):

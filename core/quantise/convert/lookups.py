@@ -1,4 +1,4 @@
-"""Choosing the form of each function of one element: a table, two tables, or one after normalisation or range reduction."""
+"""Choosing the form of each function of one element: one table or two, or a table of a reduced range."""
 
 from ...ir.dtypes import Array, DType
 from ...ir.graph import Node

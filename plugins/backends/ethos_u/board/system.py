@@ -21,8 +21,8 @@ from .named import SRAM_ONLY, as_ini
 from .settings import AREAS, SIZE, memory_of, understood
 
 _RENAMED = (
-    "Vela prints fewer cycles for the same stream with your own .ini, whose names make it take the ports to be twice "
-    "as wide"
+    "Vela prints fewer cycles for the same stream with your own .ini. That figure is too low: the names in that file "
+    "make Vela double the width of the ports"
 )
 
 
