@@ -1,33 +1,25 @@
 """Getting exported programs from a file or from modules."""
 
-import errno
-import logging
 import os
-import re
 import warnings
 import zipfile
-from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from pathlib import Path
-from tempfile import TemporaryFile
 from typing import Any
 
 import torch
 from torch.export import ExportedProgram
-from torch.export.pt2_archive._package import load_pt2
 from torch.utils import _pytree as pytree
 
 from ..config.options import require_known
 from ..errors import ArmpipeError
-from . import ONLY_METHOD, attributes
-from .archive import NotAProgram, Unsafe, copy_plain_data, method_names, plain_examples
+from . import HOW_TO_EXPORT, ONLY_METHOD, among, attributes
 from .files import Imported, Reading, imported_methods, importer_of
 from .sharing import with_one_name
 
 Loaded = ExportedProgram | Imported
 
-_HOW_TO_EXPORT = "write one with torch.export.save(torch.export.export(model.eval(), example_inputs), 'model.pt2')"
 _NO_DATA = "\nIf the model changes a tensor through .data, use .detach() in its place."
 
 
@@ -49,11 +41,6 @@ def exported_methods(
     loaded = {name: modules.get(name) or loaded_model(model[name], None, reading, name) for name in names}
     programs = {name: each for name, each in loaded.items() if isinstance(each, ExportedProgram)}
     return loaded | (with_one_name(programs, modules) if len(programs) > 1 else {})
-
-
-def among(names: Collection[str], chosen: Collection[str]) -> list[str]:
-    require_known(chosen, names, "the model has no method")
-    return [name for name in names if name in chosen or not chosen]
 
 
 def loaded_model(
@@ -148,50 +135,10 @@ def _load(path: Path, chosen: Collection[str], reading: Reading | None) -> dict[
         raise ArmpipeError(f"{path} holds no model: it is {_kind_of(path)}")
     if not zipfile.is_zipfile(path):
         others = f", or give a file that ends in {' or '.join(known)}" * bool(known)
-        raise ArmpipeError(f"{path} is no .pt2 file: it is {_kind_of(path)}; {_HOW_TO_EXPORT}{others}")
-    try:
-        with warnings.catch_warnings(action="ignore"), _quiet(), zipfile.ZipFile(path) as source:
-            return {name: _load_method(source, name) for name in among(method_names(source), chosen)}
-    except NotAProgram as kind:
-        raise ArmpipeError(f"{path} is no .pt2 file: it is {kind}; {_HOW_TO_EXPORT}") from None
-    except Unsafe as part:
-        raise ArmpipeError(
-            f"{path} holds {part}, and loading that could run any code. If you trust the file, "
-            "load it with torch.export.load and give the program to armpipe.compile"
-        ) from None
-    except (ArmpipeError, MemoryError):
-        raise
-    except Exception as error:
-        if isinstance(error, OSError) and error.errno == errno.ENOSPC:
-            raise
-        raise ArmpipeError(f"{path} is no .pt2 file that torch can load ({_cause(error)}); {_HOW_TO_EXPORT}") from error
+        raise ArmpipeError(f"{path} is no .pt2 file: it is {_kind_of(path)}; {HOW_TO_EXPORT}{others}")
+    from .pt2 import programs_in  # Torch's reader takes a second to import, which other kinds of file are spared.
 
-
-def _load_method(source: zipfile.ZipFile, name: str) -> ExportedProgram:
-    with TemporaryFile() as copy:
-        copy_plain_data(source, name, copy)
-        copy.seek(0)
-        exported = load_pt2(copy).exported_programs[ONLY_METHOD]
-    exported._example_inputs = plain_examples(source, name)
-    return exported
-
-
-@contextmanager
-def _quiet() -> Iterator[None]:
-    """Torch logs the symbols that a graph no longer uses, and torchao the GPU kernels that it cannot load."""
-    before = logging.root.manager.disable
-    logging.disable(max(before, logging.WARNING))
-    try:
-        yield
-    finally:
-        logging.disable(before)
-
-
-def _cause(error: BaseException) -> str:
-    text = f"it lacks {error}" if isinstance(error, KeyError) else str(error).strip().partition("\n")[0]
-    if unknown := re.search(r"failed to resolve torch\.ops\.(\S+) to an operator", f"{error} {error.__cause__}"):
-        return f"no installed plugin defines the operator {unknown[1]}"
-    return text[:200] or type(error).__name__
+    return dict(programs_in(path, chosen))
 
 
 def _kind_of(path: Path) -> str:

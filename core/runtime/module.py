@@ -19,7 +19,7 @@ from ..data.holdout import Data
 from ..data.sources import is_path
 from ..errors import ArmpipeError
 from ..extension.request import Request
-from ..frontend.loading import among
+from ..frontend import among
 from ..frontend.program import Program
 from ..frontend.sizes import Sized
 from ..ir.dtypes import Array
