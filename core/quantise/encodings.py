@@ -19,6 +19,7 @@ from .sharing import only_selects, positive_factor
 from .weights.gptq import HIGHEST, Rounded
 
 _ALIKE = 1.5  # Scales that differ by less than this may as well be one.
+_KEPT = 2.5  # Values that are on a grid gain nothing from a finer one, so theirs may be so much coarser.
 
 
 class Encodings:
@@ -137,6 +138,17 @@ class Encodings:
             is_resized = user.op == "tosa.RESIZE" and self.is_private(node) and node not in self.graph.inputs
             if is_resized and self.is_as_good(self.qparams(user, dtype), node, self._own(node), 0.9):
                 return self.qparams(user, dtype)
+        return self._kept(node)
+
+    def _kept(self, node: Node) -> QParams | None:
+        """The qparams of x for max(x, f(x)), as in a PReLU. The codes of x then need no pass of their own."""
+        if node.op not in ("tosa.MAXIMUM", "tosa.MINIMUM"):
+            return None
+        for x, other in (node.inputs, node.inputs[::-1]):
+            if x in other.inputs and not x.is_constant and self.precisions.holds[x] is self.precisions.holds[node]:
+                theirs, own = self._own(x), self._own(node)
+                if theirs.covers(own) and theirs.scale <= _KEPT * own.scale:
+                    return theirs
         return None
 
     def _own(self, node: Node) -> QParams:

@@ -58,6 +58,8 @@ def lower_prelu(b: api.Builder, x: api.Node, weight: api.Node) -> api.Node:
     slope = b.reshape(weight, (-1, *(1,) * (x.rank - 2)) if x.rank else ())
     if slope.is_constant and slope.value.max() <= 1:
         return b.maximum(x, b.mul(x, slope))
+    if slope.is_constant and b.target.quantised:  # One pass fewer.
+        return b.add(x, b.mul(b.clamp(x, high=0), b.sub(slope, 1)))
     return b.add(b.clamp(x, 0), b.mul(b.clamp(x, high=0), slope))
 
 
