@@ -89,7 +89,7 @@ def _of_method(
     needs = needs if needs & {"INT", "FP"} else needs | {"INT" if request.target.quantised else "FP"}
     on_cpu, layers = _on_cpu(assembly), _layers(assembly, is_cpu=bool(request.backend.routine))
     board = cast(OnBoard, request.board_keys())
-    report: Report = {
+    return {
         "format": FORMAT if "cpu_partitions" in assembly.manifest else 1,
         "name": identifier(request.recipe.options.name or ""),
         **assembly.manifest,
@@ -112,6 +112,8 @@ def _of_method(
         **Delivered(),
         "preprocessing": request.preprocessing.to_json(),
         "output_parts": [part.to_json() for part in module.parts[name]],
+        "input_limits": _input_limits(method),
+        "came_quantised": program.is_integer,
         "accuracy": accuracy,
         "evaluation": None,
         "search": search,
@@ -133,11 +135,6 @@ def _of_method(
         "emitted": {},
         "files": [],
     }
-    if limits := _input_limits(method):
-        report["input_limits"] = limits
-    if program.is_integer:
-        report["came_quantised"] = True
-    return report
 
 
 def _input_limits(method: Prepared) -> dict[str, list[float | None]]:

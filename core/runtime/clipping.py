@@ -49,7 +49,7 @@ class Clipping:
 def _beyond(port: Port, values: Array, least: float | None = None, most: float | None = None) -> Array:
     """How many steps each value lies past the nearer end of the port's range. The model ignores what passes a limit."""
     values = port.channels.normalised(values) if port.channels else values
-    values = values if least is None and most is None else values.clip(least, most)
+    values = np.clip(values, -np.inf if least is None else least, np.inf if most is None else most)
     codes = values / (port.scale or 1) + (port.zero_point or 0)
     low, high = port.dtype.limits
     return np.asarray(np.maximum(low - codes, codes - high))

@@ -36,13 +36,15 @@ from .float_model import FloatFile, FloatProgram, started
 from .holding import hold_out
 from .methods import in_method, in_turns
 from .programs import ImportedMethod, import_methods
-from .recordings import next_state, states, with_long_runs, with_quiet_copies
+from .recordings import NextState, next_state, states, with_long_runs, with_quiet_copies
+from .saturation import Limits, clamped, state_limits, with_clamps
 from .selfcheck import Calls, Rows, SelfCheck
 from .use import RecordedCalls, record, sources_of
 
 T = TypeVar("T")
 
 _KEPT_RESULTS = 3  # Of each stage. A search goes back and forth between only a few.
+_SATURATES = "the state {} saturates at ±{:.3g}, since on the samples its few larger values matter less than its step"
 _STAYS_AS_IT_IS = (
     "the model is already quantised and keeps its results, so --activations, --weights and accuracy goals have no "
     "effect; compile the float model to use them"
@@ -165,13 +167,24 @@ def _check_of_one(name: str, method: ImportedMethod, data: Data | None, request:
         step = next_state(program, method.exported, options)
         runs = [states(step, data, recording[:-1], program.state.values()) for recording in data.recordings]
     before = list(map(np.concatenate, zip(*runs, strict=True)))
-    calls = Calls(program, data, before, partial(_replayed, started(method.exported, options)))
+    model = started(method.exported, options)
+    if is_extended and program.state and (limits := state_limits(model, program, data, before)):
+        program.graph, before = with_clamps(program, limits), clamped(before, program, limits)
+        program.notices += [_SATURATES.format(*each) for each in limits.items()]
+        step = partial(_clamped_step, step, program, limits)
+    calls = Calls(program, data, before, partial(_replayed, model))
     if is_extended and program.state:
         calls = with_long_runs(
             calls, step, request.recipe.leaves_precision_open and (options.min_sqnr is None or options.has_goal)
         )
     sessions = [[(name, index) for index in recording] for recording in calls.data.recordings]
     return SelfCheck({name: calls}, sessions, {name: program.state})
+
+
+def _clamped_step(
+    step: NextState, program: Program, limits: Limits, sample: Sequence[Array], state: Sequence[Array]
+) -> list[Array]:
+    return clamped(step(sample, state), program, limits)
 
 
 def _replayed(model: FloatProgram | FloatFile, calls: Calls, indices: Sequence[int]) -> Rows:

@@ -204,6 +204,26 @@ def test_state_that_grows_without_end_is_refused_unless_the_firmware_resets_it(d
     assert sqnr(expected(model, x[:8])[0], build.run(x[:8], stream=True)[0]) > 25
 
 
+@each_npu
+@pytest.mark.parametrize("is_bounded", [True, False], ids=["behind a tanh", "read as it is"])
+def test_a_cell_that_counts_up_saturates_only_where_no_output_misses_it(target, is_bounded):
+    class Cells(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("cells", torch.zeros(1, 32))
+
+        def forward(self, x):
+            is_counter = torch.arange(32) == 0
+            self.cells.copy_(self.cells * torch.where(is_counter, 1, 0.9) + x / 10 + 25.0 * is_counter)
+            return self.cells.tanh() if is_bounded else self.cells[:, :1] / 1e3 + x[:, :1]
+
+    seen, fresh = normal(1, 32, samples=240), normal(1, 32, samples=400 if is_bounded else 100)
+    calibration = {"x": seen, "sequence": np.arange(240) // 120}
+    build = armpipe.compile(Cells(), (seen[0],), target=target, calibration=calibration)
+    assert any("cells saturates" in notice for notice in build.report["notices"]) == is_bounded
+    assert sqnr(expected(Cells(), fresh)[0], build.run(fresh, stream=True)[0]) > 25
+
+
 def cancelling(offset=200):
     """A large offset takes the codes of a tensor, and then cancels."""
 
