@@ -37,6 +37,8 @@ def check_imported(script, target, **options):
 
 def _is_exported(script, path):
     """Whether the file takes all the script's inputs, and gives its outputs in ONNX Runtime."""
+    if "circular" in script:  # Torch's exporter corrupts its heap on that padding.
+        return False
     inputs, outputs = ([x.numpy() for x in columns] for columns in in_pytorch(script))
     constants = [eval(call, {"fixed": drawn}) for call in re.findall(r"fixed\(.*?\)", script)]
 

@@ -159,3 +159,9 @@ def test_a_row_that_is_wholly_masked_loses_its_nan_though_calibration_had_none(t
     fresh, kept = helpers.normal(4, 8, samples=len(kept)), kept & (torch.arange(4) != 2)[:, None]
     (actual,) = build.run((fresh, kept), stream=True)
     torch.testing.assert_close(torch.from_numpy(actual), attention(fresh, kept), rtol=0, atol=0.05)
+
+
+@pytest.mark.parametrize("activations", ["int8", "int16"])
+def test_a_clamp_far_narrower_than_its_shared_operand_gives_its_bounds(activations):
+    x = helpers.normal(4, 16).sign() * 1e4 + helpers.normal(4, 16) * 1e3
+    helpers.check(lambda x: (x.flip(0), x.clamp(-1, 1)), x, target=U55, activations=activations)

@@ -26,6 +26,7 @@ from .wide_operators import in_32_bits, kept_wide, quieter, stays_wide, wide_sum
 INT8, INT16, INT32 = DType.INT8, DType.INT16, DType.INT32
 
 _SUBSTEPS = 256
+_FEWEST_STEPS = 32  # Between the bounds of a clamp that keeps its operand's codes.
 _WORTH_WIDENING = 1e-3  # Noise that alone would hold the outputs to 30 dB.
 
 
@@ -270,9 +271,11 @@ class _Quantiser(Operands):
         if node.op == "tosa.GATHER" and not offered:
             return self.encodings.qparams(node.inputs[0], dtype)  # Any row may be asked for, not just those seen.
         if sum(operand.dtype.is_float for operand in node.inputs) == len(offered) and len(set(offered)) == 1:
-            low, high = offered[0].span
+            (low, high), step = offered[0].span, offered[0].scale
             floor, ceiling = node.attrs.get("low", low), node.attrs.get("high", high)
-            if low <= node.attrs.get("value", 0) <= high and floor < high and ceiling > low:
+            # Most results of a narrow clamp are its bounds, so the codes must have those.
+            is_coarse = node.op == "tosa.CLAMP" and ceiling - floor < _FEWEST_STEPS * step
+            if low <= node.attrs.get("value", 0) <= high and floor < high and ceiling > low and not is_coarse:
                 return offered[0]
         wanted = self.encodings.qparams(node, dtype)
         return (
