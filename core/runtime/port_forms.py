@@ -28,6 +28,7 @@ _WORTH_A_SCALE = 4.0  # The ratio of the widest channel's range to the narrowest
 _MOST_CHANNELS, _MOST_PARTS = 4096, 16
 _LEAST_VALUES = 6  # Of a channel, to tell its range from.
 _MOST_SAMPLES = 256
+_DEVIATIONS = 3.0
 
 
 def with_port_forms(module: Module, name: str, options: Options) -> Program:
@@ -71,7 +72,11 @@ def _channels(column: Array) -> Channels | None:
             whole = max(high.max(), 0) - min(low.min(), 0)
             spans = np.where(high > low, high - low, whole)
             if whole and (ratio := whole / np.quantile(spans, 0.1)) > widest:
-                best, widest = Channels(axis, tuple((spans / 2).tolist()), tuple(((low + high) / 2).tolist())), ratio
+                # Were each channel's own extremes to end its range, no sample would show a tail to leave room for.
+                middle, reach = lines.mean(1), _DEVIATIONS * lines.std(1)
+                low, high = np.minimum(low, middle - reach), np.maximum(high, middle + reach)
+                gains = np.where(high > low, high - low, whole) / 2
+                best, widest = Channels(axis, tuple(gains.tolist()), tuple(((low + high) / 2).tolist())), ratio
     return best
 
 

@@ -169,6 +169,16 @@ def test_whole_numbers_pixels_and_sound_stay_exact(target):
     assert sqnr(expected(model, quiet)[0], build.run(quiet, stream=True)[0]) > 18
 
 
+def test_ports_with_a_scale_for_each_channel_leave_room_for_unseen_values():
+    spread, usual = torch.tensor([0.1, 0.1, 200, 200, 0.5]), torch.tensor([0, 9.81, 0, 0, 1013])
+    decibels = []
+    for seed in range(6):
+        x = torch.randn(332, 1, 5, generator=torch.Generator().manual_seed(seed)) * spread + usual
+        build = compiled(lambda x: (x - usual) / spread, x[:32], target=INT, io_scales="channel")
+        decibels.append(sqnr(((x[32:] - usual) / spread).numpy(), build.run(x[32:])[0]))
+    assert np.mean(decibels) > 30
+
+
 class Running(nn.Module):
     def __init__(self, update, result=lambda h, x: h + 0, dtype=torch.float32):
         super().__init__()
