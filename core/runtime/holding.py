@@ -9,6 +9,7 @@ from .methods import Call
 from .selfcheck import Calls, SelfCheck
 
 _SHARE, _FEWEST, _MOST = 8, 4, 64  # One sample in so many is held out, and so many if that leaves three quarters.
+_LATE = 8  # Calls.
 _SETS_THE_RANGE = 1.5  # A sample that is so much louder than all others was put there to be calibrated on.
 
 
@@ -26,7 +27,15 @@ def hold_out(check: SelfCheck) -> None:
         if not held and len(group) == 1:
             held = _chosen(group, [[call] for call in sorted(known)], 0.5)
         for name, calls in group.items():
-            calls.held = sorted({*calls.unseen, *(index for called, index in held if called == name)})
+            calls.held = sorted({*calls.unseen, *_late(check, name), *(at for called, at in held if called == name)})
+
+
+def _late(check: SelfCheck, name: str) -> list[int]:
+    """A few calls near the end of a long run that was made up, by when the errors of state have gathered."""
+    made_up = check.methods[name].made_up
+    runs = ([at for _, at in session] for session in check.sessions if session and session[0][1] in made_up)
+    run = max(runs, key=len, default=[])
+    return run[-_LATE * _SHARE :: _SHARE] if len(run) > 2 * _LATE * _SHARE else []
 
 
 def _chosen(methods: Mapping[str, Calls], units: Sequence[Sequence[Call]], most: float) -> list[Call]:

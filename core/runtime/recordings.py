@@ -24,7 +24,7 @@ from .selfcheck import Calls
 NextState = Callable[[Sequence[Array], Sequence[Array]], list[Array]]  # From one call's inputs and the state before it.
 
 _QUIETER, _QUIET_SHARE = 0.1, 3  # 20 dB, for one sample or recording in so many.
-_LONG, _BLOCK, _PROBE = 512, 8, 24  # Calls: of a long run, of each piece that it is drawn from, and of a probe.
+_LONG, _BLOCK, _PROBE = 1024, 8, 24  # Calls: of a long run, of each piece that it is drawn from, and of a probe.
 _GROWTH = 1.15
 _DOUBLINGS = 14
 _FAR = 64  # Times the growth of a long run, for state without a bound.
@@ -98,7 +98,9 @@ def with_long_runs(calls: Calls, step: NextState, is_judged_far: bool) -> Calls:
         probe = steps[:_PROBE]
         settled = _settled(step, data, probe, run, growing) if growing else []
         if settled is not None:
-            if any(_size(x) > _GROWTH * _size(own) for x, own in zip(run, calls.states, strict=True)):
+            is_larger = any(_size(x) > _GROWTH * _size(own) for x, own in zip(run, calls.states, strict=True))
+            is_longer = len(data.starts) == 1 and len(steps) > 2 * len(data)
+            if is_larger or (is_longer and _remembers(step, data, probe, run)):
                 calls = _with_run(calls, steps, run, "in a long run")
             return _with_run(calls, probe, settled, "once the state has settled") if settled else calls
         if is_judged_far and len(data.starts) == 1:
@@ -115,8 +117,19 @@ def _with_run(calls: Calls, steps: Sequence[int], run: Samples, how: str) -> Cal
     return replace(calls, data=_extended(calls.data, [steps], how), states=more, made_up=made_up)
 
 
+def _remembers(step: NextState, data: Data, probe: Sequence[int], run: Samples) -> bool:
+    """Whether runs from two states stay apart, so that rounding errors have time to gather."""
+    ones, others = (states(step, data, probe, [x[at] for x in run]) for at in (1, -1))
+    gaps = (x.astype(np.float64) - y for x, y in zip(ones, others, strict=True))
+    return any(_size(gap[-1]) > _size(gap[0]) / 2 for gap in gaps)
+
+
 def _size(x: Array) -> float:
     return float(np.abs(x.astype(np.float64)).max())
+
+
+def _length(x: Array) -> float:
+    return float(np.linalg.norm(x.astype(np.float64)))
 
 
 def _drifts(x: Array) -> bool:
@@ -137,8 +150,9 @@ def _settled(step: NextState, data: Data, probe: Sequence[int], run: Samples, gr
         outer = states(step, data, probe, _scaled(run, growing, 2**doubling))
 
         def is_pulled(x: Array, y: Array) -> bool:
-            forgets = _size(x[-1] - y[-1]) < (1 - 1e-4) * _size(x[0] - y[0])
-            return _size(x[-1]) <= _size(x[0]) * (1 if forgets else 0.9)
+            """By length, which does not swing as a resonator turns."""
+            forgets = _length(x[-1] - y[-1]) < (1 - 1e-4) * _length(x[0] - y[0])
+            return _length(x[-1]) <= _length(x[0]) * (1 if forgets else 0.9)
 
         if all(is_pulled(outer[at], inner[at]) for at in growing):
             return states(step, data, probe, [x[1] for x in outer])

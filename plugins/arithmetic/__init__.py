@@ -47,8 +47,8 @@ def lower_div(b: api.Builder, x: api.Node, other: api.Operand, rounding_mode: st
 def rounded_quotient(b: api.Builder, x: api.Node, y: api.Node, mode: str) -> api.Node:
     """TOSA divides by a reciprocal, so 41 / 41 can fall just short of 1. Multiplying back settles such cases."""
     if b.target.quantised:
-        quotient = b.div(x, y)
-        return b.op("FLOOR", quotient) if mode == "floor" else lower_trunc(b, quotient)
+        whole: api.Node = b.aten(mode, b.div(x, y))  # As an integer, since a table would interpolate across its steps.
+        return whole
     nearest = b.op("FLOOR", b.add(b.div(x, y), 0.5))
     product = b.mul(nearest, y)
     if mode == "floor":

@@ -198,6 +198,8 @@ class Running(nn.Module):
         lambda: Running(lambda h, x: 0.998 * h + 0.002 * x),
         lambda: Running(lambda h, x: (h + 1).clamp(max=900), lambda h, x: x * h / 900),
         lambda: Running(lambda h, x: h + 1, lambda h, x: x * (h % 5), torch.int32),
+        lambda: Running(lambda h, x: torch.maximum(0.999 * h, x.abs()), lambda h, x: x / (h + 0.1)),
+        lambda: Running(lambda h, x: (h + 0.125) % 4, lambda h, x: x * (h * torch.pi / 2).sin()),
     ],
 )
 def test_state_holds_long_after_calibration_ends(target, make):

@@ -1,5 +1,6 @@
 """State that changes slowly. Its rounding errors pile up from call to call, and a small update may round to nothing."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -11,7 +12,8 @@ from ...passes.interpret import evaluate_arrays
 
 # A leaky sum that moves by this share of its size in a call gathers the inverse times a call's rounding error.
 _SLOW = 0.3
-_MOST_SAMPLES = 64
+_MOST_SAMPLES, _USUAL = 64, 0.9
+_ROUNDING = ("tosa.ADD", "tosa.SUB", "tosa.MUL", "tosa.CONV2D", "prim.LOOKUP")
 
 
 def slow_loops(graph: Graph, samples: Sequence[Array], state_count: int) -> tuple[Graph, frozenset[Node]]:
@@ -25,16 +27,17 @@ def slow_loops(graph: Graph, samples: Sequence[Array], state_count: int) -> tupl
         before, after, some[-state_count:], evaluate_arrays(Graph(graph.inputs, after), some), strict=True
     ):
         change = (new.astype(np.float64) - old)[new != old]  # A cache copies most of its cells, which adds no error.
+        usual = np.sort(np.square(change))[: math.ceil(_USUAL * change.size)]  # A phase wraps, and a held peak jumps.
         if (
             first.dtype.is_float
-            and change.size
-            and np.square(change).mean() < _SLOW**2 * np.square(new[new != old], dtype=np.float64).mean()
+            and usual.size
+            and usual.mean() < _SLOW**2 * np.square(new[new != old], dtype=float).mean()
         ):
             loop = {first}
             for node in walk([last]):
                 if node.dtype.is_float and not loop.isdisjoint(node.inputs):
                     loop.add(node)
-            if any(node.op in ("tosa.ADD", "tosa.SUB", "tosa.CONV2D") for node in loop):
+            if any(node.op in _ROUNDING for node in loop):
                 slow |= loop
     results = graph.outputs[:-state_count]
     results = [replace(x, op="tosa.IDENTITY", inputs=(x,), attrs={}) if x in slow else x for x in results]
