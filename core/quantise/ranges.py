@@ -13,6 +13,8 @@ from .precision.assign import Precisions
 from .qparams import UNBOUNDED, Range
 from .sharing import only_picks, only_selects, positive_factor
 
+_JUMP, _BEYOND_A_JUMP = 0.02, 0.01  # Shares of a function's results, and of its operand's range.
+
 
 def propagate_ranges(graph: Graph, statistics: Statistics, precisions: Precisions) -> dict[Node, Range]:
     clip_ranges = {x: statistics.tensors[x].limits if x in statistics.tensors else UNBOUNDED for x in graph.outputs}
@@ -30,8 +32,9 @@ def propagate_ranges(graph: Graph, statistics: Statistics, precisions: Precision
 
 def range_of_operand(node: Node, index: int, own: Range, statistics: Statistics, precisions: Precisions) -> Range:
     low, high = own
-    if node.op == "tosa.CLAMP":
-        bounds = node.attrs["low"], node.attrs["high"]
+    if node.op in ("tosa.CLAMP", "prim.PIN"):  # A pin's bounds are codes.
+        scale, zero_point = node.attrs.get("scale", 1), node.attrs.get("zero_point", 0)
+        bounds = (node.attrs["low"] - zero_point) * scale, (node.attrs["high"] - zero_point) * scale
         return float(np.clip(low, *bounds)), float(np.clip(high, *bounds))
     is_masked = kind_of(node) is not Kind.CONVOLUTION and statistics[node.inputs[index]].low <= MASKED
     if is_masked and node.op in ("tosa.MAXIMUM", "tosa.REDUCE_MAX") and statistics[node].low > MASKED:
@@ -68,5 +71,9 @@ def _where_it_varies(node: Node, own: Range, statistics: Statistics, dtype: DTyp
     if not rising.size:
         return UNBOUNDED
     low, high = points[max(rising[0] - 1, 0)], points[min(falling[-1] + 1, len(points) - 1)]
+    # Where it jumps to its flat value, a code must lie beyond the jump.
+    margin = _BEYOND_A_JUMP * (min(high, max(seen.high, 0)) - max(low, min(seen.low, 0)))
+    low -= margin * (abs(values[rising[0]] - values[0]) > _JUMP * height)
+    high += margin * (abs(values[falling[-1]] - values[-1]) > _JUMP * height)
     # A function that merely varies slowly at the far end is not flat there.
     return min(low, 0.0) if low > -reach / 2 else -math.inf, max(high, 0.0) if high < reach / 2 else math.inf

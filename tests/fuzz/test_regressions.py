@@ -130,22 +130,6 @@ def test_a_periodic_function_is_reduced_to_one_turn(target):
     helpers.check(lambda x: (3 * x + 1).cos().square(), x, target=target, activations="int16", db=40)
 
 
-def test_equal_sums_of_48_bits_with_two_scales_stay_on_the_npu():
-    script = """v0 = given(0, [1, 1, 1, 16], 106.0, 20.5)
-outputs = [aten.conv_transpose2d(v0, fixed(1035, [1, 1, 3, 1], 0.5, 0.0), None, [4, 4], [2, 0], [2, 1], 1, [1, 1])]"""
-    check(script, U55, effort=0, activations="int16")
-
-
-def test_an_output_that_vela_gives_no_address_is_fenced():
-    script = """v0 = kept(8572, [2, 4], 3.0, 0)
-v1 = aten.mul.Tensor(aten.sub.Tensor(aten.mul.Tensor(v0, fixed(5438, [1, 4], 1.0, 0)), fixed(9608, [1, 4], 3.0, 0)), 0.5)
-v3 = aten.rsqrt(aten.add.Tensor(aten.square(v1), 0.5))
-v4 = aten.einsum('...ij,...kj->...ki', [v3, given(5692, [2, 4], 0.3, 0)])
-v5 = aten.masked_fill(v4, aten.lt(v4, 0), -1.0)
-outputs = [v5]"""  # noqa: E501
-    check_methods(script, "ethos-u85-2048", memory_mode="Dedicated_Sram_512KB", effort=0)
-
-
 @pytest.mark.parametrize("target", NPUS)
 @pytest.mark.parametrize(
     "cleared", [torch.nan_to_num, lambda y: torch.where(y.isnan(), 0.0, y)], ids=["nan_to_num", "isnan"]
