@@ -62,7 +62,7 @@ def _where_it_varies(node: Node, own: Range, statistics: Statistics, dtype: DTyp
     if reach <= 0:
         return UNBOUNDED
     half = np.geomspace(min(reach, 1.0) * 1e-3, reach, 2048)
-    points = np.concatenate([-half[::-1], half])
+    points = np.concatenate([-half[::-1], [0], half])
     with np.errstate(all="ignore"):
         values = np.clip(node.attrs["function"](points), *own)
         height = np.ptp(np.clip([min(results.low, 0), max(results.high, 0)], *own))

@@ -1,13 +1,32 @@
 """What the campaign has found, shrunk. The faults of Vela's that it found are in test_npu_limits.py."""
 
+import tomllib
+from pathlib import Path
+
 import pytest
 import torch
 import torch.nn.functional as F
 
 import helpers
+from armpipe import ArmpipeError
+from fuzz.campaign import checked
 from fuzz.checks import check
 from fuzz.methods import check_methods
 from helpers import FP, NPUS, U55, U85
+
+FINDINGS = tomllib.loads(Path(__file__).with_name("findings.toml").read_text())
+
+
+def case(seed):
+    cause = FINDINGS[seed].get("cause")
+    marks = [pytest.mark.xfail(raises=(Fault, ArmpipeError), strict=True, reason=cause)] if cause else []
+    return pytest.param(FINDINGS[seed], marks=marks, id=seed)
+
+
+@pytest.mark.parametrize("finding", list(map(case, FINDINGS)))
+def test_a_finding(finding):
+    checked(finding["script"], **finding["options"])
+
 
 # Each result lies so far past its grid that TOSA would leave a single RESCALE undefined.
 SATURATING = [

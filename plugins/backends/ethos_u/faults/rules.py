@@ -5,7 +5,7 @@ A rule looks at one node, and gives the edges to fence. Names in comments are fu
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from armpipe import api
 
@@ -284,9 +284,20 @@ def with_own_truths(graph: api.Graph) -> api.Graph:
     return api.Graph(graph.inputs, [fence(x) if x in shared else x for x in graph.outputs]) if shared else graph
 
 
+def with_own_transposes(graph: api.Graph) -> api.Graph:
+    """Where ports have regions of their own, a U85 gives the second output of one transpose no address."""
+
+    def copy(x: api.Node) -> api.Node:
+        return replace(x, inputs=(copy(x.inputs[0]),)) if x.op == RESHAPE else replace(x)
+
+    sources = [_unshaped(x, OUTPUT)[0] for x in graph.outputs]
+    is_second = [x.op == "tosa.TRANSPOSE" and x in sources[:at] for at, x in enumerate(sources)]
+    return api.Graph(graph.inputs, [copy(x) if again else x for x, again in zip(graph.outputs, is_second, strict=True)])
+
+
 def without_faults(graph: api.Graph, target: api.Target) -> tuple[api.Graph, tuple[str, ...]]:
     """The graph with its fences, and the flags that Vela needs for it. No rewrite may follow."""
-    graph = with_own_biases(with_own_truths(graph))
+    graph = with_own_biases(with_own_transposes(with_own_truths(graph)))
     users, rules = (
         graph.users(),
         [rule for rule in RULES if target.matches(rule.targets) and target.macs <= rule.most_macs],
