@@ -10,7 +10,7 @@ import torch.nn.functional as F
 import helpers
 from armpipe import ArmpipeError
 from fuzz.campaign import checked
-from fuzz.checks import check
+from fuzz.checks import Fault, check
 from fuzz.methods import check_methods
 from helpers import FP, NPUS, U55, U85
 
