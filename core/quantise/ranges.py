@@ -73,7 +73,7 @@ def _where_it_varies(node: Node, own: Range, statistics: Statistics, dtype: DTyp
     low, high = points[max(rising[0] - 1, 0)], points[min(falling[-1] + 1, len(points) - 1)]
     # Where it jumps to its flat value, a code must lie beyond the jump.
     margin = _BEYOND_A_JUMP * (min(high, max(seen.high, 0)) - max(low, min(seen.low, 0)))
-    low -= margin * (abs(values[rising[0]] - values[0]) > _JUMP * height)
-    high += margin * (abs(values[falling[-1]] - values[-1]) > _JUMP * height)
+    is_smooth = np.isclose(values[[rising[0], falling[-1]]], values[[0, -1]], 0, _JUMP * height)
+    low, high = low - margin * (not is_smooth[0]), high + margin * (not is_smooth[1])
     # A function that merely varies slowly at the far end is not flat there.
     return min(low, 0.0) if low > -reach / 2 else -math.inf, max(high, 0.0) if high < reach / 2 else math.inf

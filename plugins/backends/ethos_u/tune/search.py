@@ -117,6 +117,8 @@ class Tuner:
         return min(seen, key=lambda each: (self._excess(each), self._cost(each) if is_small else each.stream.cycles))
 
     def _fastest(self, first: Candidate, graph: api.Graph) -> Candidate:
+        if self.options.effort == 1 and len(graph.nodes()) >= _MANY_NODES:  # Vela's allocator can take a minute a run.
+            return self._best_schedule(first, [()])
         cache = self.board.cache_bytes if self.options.effort else 0
         tiled = self._best_tiling(first, graph, [(cache, cache * share // 32) for share in _BLOCK_SHARES if cache])
         if tiled.stream.cycles < _CLEARLY_FASTER * first.stream.cycles:
