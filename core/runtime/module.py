@@ -36,8 +36,8 @@ from .float_model import FloatFile, FloatProgram, started
 from .holding import hold_out
 from .methods import in_method, in_turns
 from .programs import ImportedMethod, import_methods
-from .recordings import NextState, next_state, states, with_long_runs, with_quiet_copies
-from .saturation import Limits, clamped, state_limits, with_clamps
+from .recordings import next_state, states, with_long_runs, with_quiet_copies
+from .saturation import clamped, clamping, state_limits, with_clamps
 from .selfcheck import Calls, Rows, SelfCheck
 from .use import RecordedCalls, record, sources_of
 
@@ -171,7 +171,7 @@ def _check_of_one(name: str, method: ImportedMethod, data: Data | None, request:
     if is_extended and program.state and (limits := state_limits(model, program, data, before)):
         program.graph, before = with_clamps(program, limits), clamped(before, program, limits)
         program.notices += [_SATURATES.format(*each) for each in limits.items()]
-        step = partial(_clamped_step, step, program, limits)
+        step = clamping(step, program, limits)
     calls = Calls(program, data, before, partial(_replayed, model))
     if is_extended and program.state:
         calls = with_long_runs(
@@ -179,12 +179,6 @@ def _check_of_one(name: str, method: ImportedMethod, data: Data | None, request:
         )
     sessions = [[(name, index) for index in recording] for recording in calls.data.recordings]
     return SelfCheck({name: calls}, sessions, {name: program.state})
-
-
-def _clamped_step(
-    step: NextState, program: Program, limits: Limits, sample: Sequence[Array], state: Sequence[Array]
-) -> list[Array]:
-    return clamped(step(sample, state), program, limits)
 
 
 def _replayed(model: FloatProgram | FloatFile, calls: Calls, indices: Sequence[int]) -> Rows:

@@ -12,6 +12,7 @@ from ..ir.dtypes import Array, DType
 from ..ir.graph import Graph, Origin
 from .accuracy.sqnr import sqnr
 from .float_model import FloatFile, FloatProgram
+from .recordings import NextState
 
 Limits = Mapping[str, float]  # By the state's name.
 
@@ -53,6 +54,10 @@ def state_limits(model: FloatProgram | FloatFile, program: Program, data: Data, 
 def clamped(states: Sequence[Array], program: Program, limits: Limits) -> list[Array]:
     pairs = zip(program.state, states, strict=True)
     return [x.clip(-limits[name], limits[name]) if name in limits else x for name, x in pairs]
+
+
+def clamping(step: NextState, program: Program, limits: Limits) -> NextState:
+    return lambda sample, state: clamped(step(sample, state), program, limits)
 
 
 def with_clamps(program: Program, limits: Limits) -> Graph:

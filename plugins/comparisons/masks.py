@@ -19,7 +19,8 @@ def masked_rows(b: api.Builder, x: api.Node) -> api.Node | None:
 def _is_minus_infinity(b: api.Builder, x: api.Node) -> api.Node | None:
     """From the masks that put it there, since no code stands for it. None for nowhere."""
     if x.is_constant:
-        return b.const(x.value == -math.inf, api.DType.BOOL) if (x.value == -math.inf).any() else None
+        places = x.value == -math.inf
+        return b.const(places, api.DType.BOOL) if places.any() else None
     if x.op in _MOVES:
         masked = _is_minus_infinity(b, x.inputs[0])
         return masked and b.like(x, b.expand(masked, x.inputs[0].shape))

@@ -1,5 +1,7 @@
 """Choosing the form of each function of one element: one table or two, or a table of a reduced range."""
 
+import math
+
 from ...ir.dtypes import Array, DType
 from ...ir.graph import Node
 from ...passes.optimise.tables import turn
@@ -51,9 +53,9 @@ def _table_or_two(q: Operands, node: Node, x: QTensor, entries: Array, qparams: 
     function, seen, scale = node.attrs["function"], q.encodings.statistics[node.inputs[0]], x.qparams.scale
     plain = tables.error([(scale, entries)], function, seen, qparams)
     if plain > _COARSE_TABLE and _is_noticeable(q, node, plain * qparams.scale**2):
-        period = turn(function)
-        is_wound = period and _FEWEST_TURNS < 32768 * scale / period < _MOST_TURNS
-        if period and is_wound and (one := tables.turn_entries(function, period, seen, qparams)) is not None:
+        period = turn(function) or math.inf
+        is_wound = _FEWEST_TURNS < 32768 * scale / period < _MOST_TURNS
+        if is_wound and (one := tables.turn_entries(function, period, seen, qparams)) is not None:
             return QTensor.on(tables.of_one_turn(q.b, x.node, scale / period, one), qparams)
         pairs = [tables.zoomed(entries, function, scale, qparams, zoom) for zoom in (4, 8, 16, 32, 64)]
         pair = min(pairs, key=lambda pair: tables.error(pair, function, seen, qparams))

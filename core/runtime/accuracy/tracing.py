@@ -21,16 +21,7 @@ _NEAREST_CALLS = 16
 _SMALLEST_FILLER = 50.0
 _KEEP_VALUES = ("tosa.IDENTITY", "prim.PRECISE", "prim.PIN", "prim.BELOW_PEAK", "tosa.CAST")
 _KEEP_CHANNELS = ("tosa.RESIZE", "tosa.AVG_POOL2D", "tosa.MAX_POOL2D")
-_SATURATING = (
-    "tosa.SIGMOID",
-    "tosa.TANH",
-    "tosa.ERF",
-    "tosa.SIN",
-    "tosa.COS",
-    "tosa.MINIMUM",
-    "tosa.SELECT",
-    "prim.PIN",
-)
+_SATURATING = ("tosa.SIGMOID", "tosa.TANH", "tosa.ERF", "tosa.SIN", "tosa.COS", "tosa.MINIMUM", "tosa.SELECT")
 _ENDS = {"tosa.SIGMOID": Purpose.PROBABILITIES, "tosa.RECIPROCAL": Purpose.RELATIVE}
 
 
